@@ -11,7 +11,7 @@ from ._assertions import (
     assert_softmax_close,
 )
 from ._errors import Unsupported, UsageError
-from ._results import Report, Result, Status
+from ._run.results import Report, Result, Status
 from ._targets.target import Online, Target
 
 __all__ = [

@@ -3,19 +3,18 @@
 import warnings
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ._errors import UsageError
-from ._failure_files import load_failure
-from ._results import Report, Result, Status
-from ._suite import Options, Step, Suite
+from ._run.failure_files import load_failure
+from ._run.options import Options
+from ._run.results import Report, Result, Status
+from ._run.suite import Checkable, Step, Suite
 from ._targets.isolated import DEFAULT_TIMEOUT
-from ._targets.spec import Spec
-from ._targets.target import Function, Target
-
-Checkable = Function | Target | str
+from ._targets.spec import CALLING_OPTIONS, Spec
+from ._targets.target import Target
 
 
 def check(target: Checkable, **options: Any) -> Report:
@@ -76,18 +75,15 @@ def replay(
     if stored.spec and target is not None and (callable(target) or spec.names_python):
         spec = replace(stored.spec, text=spec.text, command=False)
     spec = replace(spec, op=step.op, dtype=step.dtype, **calling)
-    suite = Suite(
-        spec, Options(level=stored.level, timeout=timeout), None if isinstance(target, str) else target
-    )
+    suite = Suite(spec.text if target is None else target, spec, Options(level=stored.level, timeout=timeout))
     with closing(suite.caller):
         return suite.replay(step, stored.case)
 
 
 def _suite(target: Checkable, **options: Any) -> Suite:
-    calling = {field.name: options.pop(field.name) for field in fields(Spec)[1:] if field.name in options}
-    suite = Suite(
-        Spec(_name(target), **calling), Options(**options), None if isinstance(target, str) else target
-    )
+    spec_fields = ("command", "op", "dtype", *CALLING_OPTIONS)
+    calling = {name: options.pop(name) for name in spec_fields if name in options}
+    suite = Suite(target, Spec(_name(target), **calling), Options(**options))
     suite.require_steps()
     return suite
 

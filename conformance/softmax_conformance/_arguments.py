@@ -8,10 +8,12 @@ from ._case import OPS
 from ._errors import UsageError
 from ._formats import DTYPES
 from ._reports import FILE_FORMATS
-from ._suite import Options
+from ._run.options import Options
 from ._targets.arrays import ARRAY_KINDS
 from ._targets.loading import TARGET_FORMS
 from ._tolerance import LEVELS
+
+DEFAULT = "(default: %(default)s)"
 
 
 class Parser(argparse.ArgumentParser):
@@ -49,13 +51,7 @@ def _add_calling_arguments(parser: argparse.ArgumentParser) -> None:
     add("--array", choices=ARRAY_KINDS, help="what a Python function takes (default: numpy)")
     add("--axis", action="store_true", help="pass axis=, and check inner and joint axes")
     add("--autodiff", action="store_true", help="check gradients too, by the framework's autodiff")
-    add(
-        "--timeout",
-        type=float,
-        default=Options.timeout,
-        metavar="SECONDS",
-        help="for one call (default: %(default)g)",
-    )
+    add("--timeout", type=float, default=Options.timeout, metavar="SECONDS", help=f"for one call {DEFAULT}")
 
 
 def _add_check_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,23 +60,12 @@ def _add_check_arguments(parser: argparse.ArgumentParser) -> None:
     add("--op", choices=OPS, help="default: softmax, or all that a built-in has")
     add("--dtype", choices=DTYPES, help="default: float32, or all that a built-in has")
     _add_calling_arguments(parser)
-    add("--level", choices=LEVELS, default=Options.level, help="default: %(default)s")
-    add("--seed", type=int, default=Options.seed, metavar="N", help="default: %(default)s")
-    add(
-        "--examples",
-        type=int,
-        default=Options.examples,
-        metavar="N",
-        help="for each random check (default: %(default)s)",
-    )
+    add("--level", choices=LEVELS, default=Options.level, help=f"how tight the bounds are {DEFAULT}")
+    add("--seed", type=int, default=Options.seed, metavar="N", help=f"picks the inputs {DEFAULT}")
+    add("--examples", type=int, default=Options.examples, metavar="N", help=f"per random check {DEFAULT}")
     add("--only", action="append", default=[], metavar="CHECK", help="run just this check; may be repeated")
     add("--fail-fast", action="store_true", help="stop at the first failure")
     add("--known-failures", type=Path, metavar="FILE", help='TOML lines of "op/dtype/check" = "reason"')
-    add(
-        "--failures-dir",
-        default="softmax-failures",
-        metavar="DIR",
-        help="for replay files (default: %(default)s)",
-    )
+    add("--failures-dir", default="softmax-failures", metavar="DIR", help=f"for replay files {DEFAULT}")
     for name in FILE_FORMATS:
         add(f"--{name}", type=Path, metavar="FILE", help="write this report too")

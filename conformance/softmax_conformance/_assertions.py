@@ -51,9 +51,8 @@ def assert_cross_entropy_close(
     labels = np.asarray(labels)
     case = Case("cross_entropy", np.asarray(x), axis, labels=labels)
     if labels.dtype.kind not in "iu" or labels.shape != case.batch_shape:
-        raise UsageError(
-            f"labels must be integers of shape {case.batch_shape}; got {labels.dtype} {labels.shape}"
-        )
+        got = f"{labels.dtype} {labels.shape}"
+        raise UsageError(f"labels must be integers of shape {case.batch_shape}; got {got}")
     _assert_close(actual, case, level)
 
 

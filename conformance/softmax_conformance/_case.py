@@ -9,7 +9,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 PROBABILITY_OPS = ("softmax", "masked_softmax", "online")
 ELEMENTWISE_OPS = ("softmax", "log_softmax", "masked_softmax")
 REDUCING_OPS = ("logsumexp", "cross_entropy")
-ROW_OPS = ("softmax", "log_softmax", "logsumexp", "masked_softmax", "cross_entropy")
+UNARY_OPS = ("softmax", "log_softmax", "logsumexp")  # which take nothing but x
+ROW_OPS = (*UNARY_OPS, "masked_softmax", "cross_entropy")
 OPS = (*ROW_OPS, "online", "sample")
 MERGE_ORDERS = ("forward", "backward", "tree")
 

@@ -1,4 +1,4 @@
-"""Short, readable text for arrays and cases."""
+"""Short, readable text for arrays, cases and whatever a target prints."""
 
 from itertools import groupby
 
@@ -34,6 +34,11 @@ def describe_input(case: Case) -> str:
     if case.op == "sample":
         parts.append(f"{case.draws} draws, seed {case.seed}")
     return ", ".join(parts)
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a target's output cannot steer the terminal or break XML."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _number(value: np.generic) -> str:

@@ -23,9 +23,8 @@ def compare_frequencies(drawn: np.ndarray, case: Case) -> Finding:
     for row, (p, classes) in enumerate(zip(probabilities, drawn.T, strict=True)):
         valid = np.isin(classes, np.arange(case.length) if p.sum() > 0 else NO_CLASS)
         if not valid.all():
-            return Finding(
-                np.inf, f"drew {classes[~valid][0]} from row {row}, which it must never do", row=row
-            )
+            message = f"drew {classes[~valid][0]} from row {row}, which it must never do"
+            return Finding(np.inf, message, row=row)
         if not p.sum() > 0:
             continue
         frequency = np.bincount(classes.astype(np.int64), minlength=case.length) / case.draws
@@ -39,9 +38,8 @@ def compare_frequencies(drawn: np.ndarray, case: Case) -> Finding:
             # The root makes the ratio proportional to the deviation, like every other error / bound.
             ratios = np.sqrt(case.draws * _divergence(seen, exact) / threshold)
             worst = int(ratios.argmax())
-            message = (
-                f"{name.format(worst)} of row {row}: frequency {seen[worst]:.4g}, expected {exact[worst]:.4g}"
-            )
+            event = f"{name.format(worst)} of row {row}"
+            message = f"{event}: frequency {seen[worst]:.4g}, expected {exact[worst]:.4g}"
             findings.append(Finding(float(ratios[worst]), message, row=row, expected=p, actual=frequency))
     return max(findings, key=lambda finding: finding.ratio)
 

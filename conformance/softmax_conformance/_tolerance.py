@@ -89,11 +89,8 @@ class RoundingModel:
         u, h, oracle = self.u, self.h, self.oracle
         log_sum_error = self.sum_error + 2 * h + (8 * u + 2 * h) * oracle.log_sum
         if oracle.case.op == "logsumexp":
-            return (
-                log_sum_error
-                + 16 * u * np.maximum(np.abs(value), np.abs(oracle.maximum))
-                + 2 * h * np.abs(value)
-            )
+            scale = np.maximum(np.abs(value), np.abs(oracle.maximum))
+            return log_sum_error + 16 * u * scale + 2 * h * np.abs(value)
         return log_sum_error + (8 * u + 2 * h) * np.abs(value)
 
     def gradient_bound(self) -> np.ndarray:

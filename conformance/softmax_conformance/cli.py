@@ -14,11 +14,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from ._api import replay
 from ._arguments import parse
+from ._describe import printable
 from ._errors import UsageError, one_line
-from ._known_failures import read_known_failures
 from ._reports import FILE_FORMATS, terminal
-from ._results import Report, Status
-from ._suite import Options, Step, Suite
+from ._run.known_failures import read_known_failures
+from ._run.options import Options
+from ._run.results import Report, Status
+from ._run.suite import Step, Suite
 from ._targets.arrays import install_hint
 from ._targets.loading import TARGET_FORMS
 from ._targets.spec import CALLING_OPTIONS, Spec
@@ -33,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         action = {"compare": _compare_libraries, "check": _check, "replay": _replay}[arguments.action]
         return action(arguments, console)
     except UsageError as error:
-        print(f"softmax-conformance: {terminal.printable(str(error))}", file=sys.stderr)
+        print(f"softmax-conformance: {printable(str(error))}", file=sys.stderr)
         return COULD_NOT_RUN
     except KeyboardInterrupt:
         return INTERRUPTED
@@ -66,7 +68,7 @@ def _check(arguments: argparse.Namespace, console: Console) -> int:
         resources.callback(set_hypothesis_home_dir, None)
         suites = []
         for spec in _specs(arguments):
-            suites.append(Suite(spec, options))
+            suites.append(Suite(spec.text, spec, options))
             resources.enter_context(closing(suites[-1].caller))
             # The other libraries lack some of jaxsoftmax's ops and dtypes, and are then left out.
             if arguments.action == "check" or len(suites) == 1:
@@ -101,7 +103,7 @@ def _run(suites: list[Suite], console: Console) -> list[Report]:
         task = progress.add_task("", total=sum(len(suite.steps) for suite in suites))
 
         def announce(name: str, step: Step) -> None:
-            progress.update(task, advance=1, description=terminal.printable(f"{name}  {step.id}"))
+            progress.update(task, advance=1, description=printable(f"{name}  {step.id}"))
 
         return [suite.run(announce) for suite in suites]
 

@@ -1,6 +1,7 @@
 """Hypothesis strategies for softmax inputs. Every row that they draw has a finite maximum."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from hypothesis import strategies as st
@@ -8,7 +9,7 @@ from hypothesis.extra.numpy import arrays
 
 from ._errors import require_choice
 from ._formats import DTYPES, largest, rounded
-from ._patterns import PATTERNS, Recipe, Shape, keeping_something, offsets
+from ._inputs.patterns import PATTERNS, Shape, keep_masks, keeping_something, offsets
 
 __all__ = ["Recipe", "labels", "logits", "masks", "recipes", "row_lengths"]
 
@@ -46,6 +47,26 @@ def row_lengths(max_length: int = 262144) -> st.SearchStrategy[int]:
     )
     lengths = st.integers(1, max_length) | beside_blocks | st.sampled_from(VOCABULARY_SIZES)
     return lengths.map(lambda length: (length - 1) % max_length + 1)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A large input in a few words, so that Hypothesis can draw, shrink and print it."""
+
+    pattern: str
+    shape: Shape
+    seed: int
+    dtype: str = "float32"
+    offset: float = 0.0
+    minus_infinity: bool = False
+
+    @np.errstate(over="ignore")
+    def build(self) -> np.ndarray:
+        rng = np.random.default_rng(self.seed)
+        x = np.nan_to_num(PATTERNS[self.pattern](rng, self.shape) + self.offset)
+        if self.minus_infinity:
+            x[~keep_masks(rng, self.shape)] = -np.inf
+        return rounded(x, self.dtype)
 
 
 def recipes(

@@ -32,9 +32,8 @@ def test_strategies_reach_the_hard_inputs():
     search = settings(quick, max_examples=2000, phases=["generate"])
     assert find(strategies.logits(), lambda x: x.max() < -1e30, settings=search).max() < -1e30
     assert np.isinf(find(strategies.logits(), lambda x: np.isinf(x[0, 0]), settings=search)[0, 0])
-    assert (
-        find(strategies.recipes(), lambda r: r.shape[1] == 50257, settings=search).build().shape[1] == 50257
-    )
+    recipe = find(strategies.recipes(), lambda recipe: recipe.shape[1] == 50257, settings=search)
+    assert recipe.build().shape[1] == 50257
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1])

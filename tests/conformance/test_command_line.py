@@ -56,18 +56,8 @@ def test_calling_conventions(run, write_module):
 
 def test_runs_repeat_exactly_and_the_seed_matters(run):
     def report(seed):
-        run(
-            "check",
-            "mine.py:unshifted",
-            "--only",
-            "random-small",
-            "--only",
-            "ties",
-            "--seed",
-            seed,
-            "--json",
-            "r",
-        )
+        checks = ("--only", "random-small", "--only", "ties")
+        run("check", "mine.py:unshifted", *checks, "--seed", seed, "--json", "r")
         return Path("r").read_text()
 
     first = report(1)

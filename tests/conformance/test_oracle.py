@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from softmax_conformance._case import REDUCING_OPS, ROW_OPS, Case
 from softmax_conformance._formats import DTYPES, unit_roundoff
-from softmax_conformance._inputs import Inputs
+from softmax_conformance._inputs.builder import Inputs
+from softmax_conformance._inputs.patterns import mixed, normal
 from softmax_conformance._oracle import Oracle
-from softmax_conformance._patterns import mixed, normal
 
 INF, NAN = np.inf, np.nan
 

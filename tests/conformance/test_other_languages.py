@@ -68,9 +68,8 @@ def test_onnx_example(write_module):
 
 @pytest.mark.skipif(not shutil.which("npm"), reason="needs Node")
 def test_typescript_example(run):
-    shutil.copytree(
-        EXAMPLES / "typescript", ".", ignore=lambda *_: ["node_modules", "build"], dirs_exist_ok=True
-    )
+    built = shutil.ignore_patterns("node_modules", "build")
+    shutil.copytree(EXAMPLES / "typescript", ".", ignore=built, dirs_exist_ok=True)
     for command in (["npm", "ci"], ["npm", "run", "build"]):
         subprocess.run(command, check=True, capture_output=True)
     assert run("check", "--command", "node build/loop.js").status == 0

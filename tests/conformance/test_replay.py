@@ -58,7 +58,7 @@ def test_version_1_opens_however_it_was_saved(write_module, start, newline):
         ({"check": "speed"}, "check must be one of"),
         ({"check": "chunking"}, "the op of chunking"),
         ({"target": {"colour": "red"}}, "colour"),
-        ({"target": {"text": 3}}, "cannot load 3"),
+        ({"target": {"text": 3}}, "text must be a string; got 3"),
         ({"case": []}, "cannot replay"),
         ({"case": {"op": "softmax"}}, "'dtype' is missing"),
         ({"case": {"op": "softmax", "dtype": "float32", "shape": [10**12, 1], "x": [0]}}, "reshape"),

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from html import escape
 from importlib import resources
 
-from .._results import Report, Result
+from .._describe import printable
+from .._run.results import Report, Result
 from . import layout, plots
-from .terminal import printable
 
 HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
 <meta name="viewport" content="width=device-width"><title>Softmax conformance</title>"""
@@ -14,19 +14,14 @@ HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
 
 def render(reports: list[Report]) -> str:
     body = ["<h1>Softmax conformance</h1>"]
-    body += [
-        _element("p", report.summary(), "verdict " + ("passed" if report else "failed")) for report in reports
-    ]
+    for report in reports:
+        body.append(_element("p", report.summary(), "verdict passed" if report else "verdict failed"))
     for report in reports:
         for group in layout.failures_by_cause(report):
             body += [_failure(report, result, is_open=result is group[0]) for result in group]
+    legend = _element("p", layout.LEGEND, "legend")
     for grid in layout.grids(reports):
-        body += [
-            _element("h2", grid.title),
-            _plots(grid),
-            _table(grid),
-            _element("p", layout.LEGEND, "legend"),
-        ]
+        body += [_element("h2", grid.title), _plots(grid), _table(grid), legend]
     notes = [
         _element("li", f"{report.target}, {status}: {note} ({', '.join(result.id for result in results)})")
         for report in reports
@@ -47,22 +42,19 @@ def _element(tag: str, text: str, style: str = "") -> str:
 def _failure(report: Report, result: Result, *, is_open: bool) -> str:
     assert result.failure is not None
     summary = _element("summary", f"{report.target}: {result.id}")
-    lines = "".join(
-        _element("dt", label) + _element("dd", text) for label, text in result.failure.details().items()
-    )
+    details = result.failure.details()
+    lines = "".join(_element("dt", label) + _element("dd", text) for label, text in details.items())
     return f"<details{' open' if is_open else ''}>{summary}<dl>{lines}</dl></details>"
 
 
 def _table(grid: layout.Grid) -> str:
     rows = ["".join(_element("th", heading) for heading in ("check", *grid.columns))]
-    rows += [
-        _element("th", check)
-        + "".join(
-            _element("td", layout.cell_text(cell), cell.status.name.lower() if cell else "") for cell in cells
-        )
-        for check, cells in grid.rows()
-    ]
+    rows += [_element("th", check) + "".join(map(_cell, cells)) for check, cells in grid.rows()]
     return "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>"
+
+
+def _cell(result: Result | None) -> str:
+    return _element("td", layout.cell_text(result), result.status.name.lower() if result else "")
 
 
 def _plots(grid: layout.Grid) -> str:

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from .._json_codec import encode_case, encode_floats
-from .._results import Failure, Report, Result
+from .._run.results import Failure, Report, Result
 
 VERSION = 1
 MAX_INLINE_ELEMENTS = 1024  # larger inputs are in the failure file

@@ -2,8 +2,8 @@
 
 from xml.etree import ElementTree
 
-from .._results import Report, Status
-from .terminal import printable
+from .._describe import printable
+from .._run.results import Report, Status
 
 SKIPPED = (Status.KNOWN, Status.REPORTED, Status.NOT_RUN)
 
@@ -11,19 +11,18 @@ SKIPPED = (Status.KNOWN, Status.REPORTED, Status.NOT_RUN)
 def render(reports: list[Report]) -> str:
     root = ElementTree.Element("testsuites")
     for report in reports:
+        target = printable(report.target)
         suite = ElementTree.SubElement(
             root,
             "testsuite",
-            name=printable(report.target),
+            name=target,
             tests=str(len(report.results)),
             failures=str(len(report.failures)),
             errors="0",
             skipped=str(sum(result.status in SKIPPED for result in report.results)),
         )
         for result in report.results:
-            case = ElementTree.SubElement(
-                suite, "testcase", classname=printable(report.target), name=result.id
-            )
+            case = ElementTree.SubElement(suite, "testcase", classname=target, name=result.id)
             text = "\n".join(map(printable, str(result).split("\n")))
             if result.status == Status.FAILED and result.failure:
                 ElementTree.SubElement(case, "failure", message=printable(result.failure.cause)).text = text

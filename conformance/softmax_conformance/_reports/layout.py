@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from .._checks import CHECKS
-from .._results import Report, Result, Status
+from .._checks.catalogue import CHECKS
+from .._run.results import Report, Result, Status
 
 LEGEND = "Figures are the worst error / bound (above 1 fails), then the worst error in ULPs."
 
@@ -25,11 +25,10 @@ def grids(reports: list[Report]) -> list[Grid]:
     found: dict[str, Grid] = {}
     for report in reports:
         for result in report.results:
-            title, column = (
-                (f"{result.op}, {result.dtype}", report.target)
-                if len(reports) > 1
-                else (f"{report.target}: {result.op}", result.dtype)
-            )
+            if len(reports) > 1:
+                title, column = f"{result.op}, {result.dtype}", report.target
+            else:
+                title, column = f"{report.target}: {result.op}", result.dtype
             found.setdefault(title, Grid(title)).columns[column][result.check] = result
     return list(found.values())
 
@@ -61,11 +60,9 @@ def notes(report: Report) -> dict[tuple[Status, str], list[Result]]:
 def failures_by_cause(report: Report) -> list[list[Result]]:
     """Each group starts with its smallest input."""
     groups = defaultdict(list)
-    for result in sorted(
-        report.failures, key=lambda result: result.failure.case.x.size if result.failure else 0
-    ):
-        assert result.failure is not None
-        groups[result.op, result.failure.cause].append(result)
+    failures = [(result, result.failure) for result in report.failures if result.failure]
+    for result, failure in sorted(failures, key=lambda pair: pair[1].case.x.size):
+        groups[result.op, failure.cause].append(result)
     return sorted(groups.values(), key=len, reverse=True)
 
 

@@ -24,16 +24,12 @@ def scatter(series: list[Points], x_label: str) -> str:
     parts = [f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="worst error against {x_label}">']
     for tick in x_ticks:
         parts.append(f'<path class="grid" d="M{place_x(tick)} {TOP}V{BOTTOM}"/>')
-        parts.append(
-            f'<text x="{place_x(tick)}" y="{BOTTOM + 17}" text-anchor="middle">{_label(tick)}</text>'
-        )
+        parts.append(_text(_label(tick), place_x(tick), BOTTOM + 17))
     for tick in y_ticks:
         parts.append(f'<path class="grid" d="M{LEFT} {place_y(tick)}H{RIGHT}"/>')
-        parts.append(f'<text x="{LEFT - 7}" y="{place_y(tick) + 4}" text-anchor="end">{_label(tick)}</text>')
-    parts.append(f'<text x="{(LEFT + RIGHT) / 2}" y="{HEIGHT - 6}" text-anchor="middle">{x_label}</text>')
-    parts.append(
-        f'<text transform="translate(13 {BOTTOM / 2}) rotate(-90)" text-anchor="middle">{Y_LABEL}</text>'
-    )
+        parts.append(_text(_label(tick), LEFT - 7, place_y(tick) + 4, anchor="end"))
+    parts.append(_text(x_label, (LEFT + RIGHT) / 2, HEIGHT - 6))
+    parts.append(f'<g transform="translate(13 {BOTTOM / 2}) rotate(-90)">{_text(Y_LABEL, 0, 0)}</g>')
     for index, points in enumerate(series):
         parts.append(f'<g fill="{colour(index)}" fill-opacity="0.7">')
         parts += [
@@ -49,6 +45,10 @@ def _axis(values: list[float], start: int, end: int) -> tuple[Callable[[float], 
     decades = max(1, math.ceil(math.log10(max(values))) - low)
     ticks = [10.0**power for power in range(low, low + decades + 1, math.ceil(decades / MAX_TICKS))]
     return lambda value: round(start + (end - start) * (math.log10(value) - low) / decades, 1), ticks
+
+
+def _text(text: str, x: float, y: float, anchor: str = "middle") -> str:
+    return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{text}</text>'
 
 
 def _label(tick: float) -> str:

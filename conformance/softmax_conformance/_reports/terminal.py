@@ -5,7 +5,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .._results import Report, Result, Status
+from .._describe import printable
+from .._run.results import Report, Result, Status
 from . import layout
 
 STYLES = {
@@ -19,20 +20,14 @@ STYLES = {
 LISTED_IDS = 3
 
 
-def printable(text: str) -> str:
-    """Spells out control characters, so that a target's output cannot steer the terminal or break XML."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
 def show(reports: list[Report], console: Console) -> None:
     for grid in layout.grids(reports):
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
         for heading in ("check", *grid.columns):
             table.add_column(Text(printable(heading)), overflow="fold", no_wrap=heading == "check")
         for check, cells in grid.rows():
-            table.add_row(
-                check, *(Text(layout.cell_text(cell), STYLES[cell.status] if cell else "") for cell in cells)
-            )
+            texts = [Text(layout.cell_text(cell), STYLES[cell.status] if cell else "") for cell in cells]
+            table.add_row(check, *texts)
         _say(console, grid.title, "bold")
         console.print(table, "")
     _say(console, layout.LEGEND, "dim")

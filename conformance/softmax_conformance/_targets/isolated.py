@@ -24,6 +24,13 @@ DEFAULT_TIMEOUT = 20.0
 LOAD_TIMEOUT = 120.0  # importing a framework takes longer than any one call
 POLL_SECONDS = 0.1
 
+BOOTSTRAP = (
+    "import sys; sys.path.append(sys.argv[1]);"
+    "from softmax_conformance._targets.worker import serve; serve(int(sys.argv[2]))"
+)
+# -u makes C's printf unbuffered too; -P keeps the user's files from shadowing our imports.
+WORKER_COMMAND = (sys.executable, "-uP", "-c", BOOTSTRAP, str(Path(__file__).parents[2]))
+
 
 class IsolatedCaller:
     def __init__(self, spec: Spec, timeout: float = DEFAULT_TIMEOUT) -> None:
@@ -82,22 +89,13 @@ class IsolatedCaller:
 class Worker:
     def __init__(self) -> None:
         with ExitStack() as resources:
-            self.stdout, self.stderr = (
-                resources.enter_context(tempfile.TemporaryFile("a+b")) for _ in range(2)
-            )
+            self.stdout = resources.enter_context(tempfile.TemporaryFile("a+b"))
+            self.stderr = resources.enter_context(tempfile.TemporaryFile("a+b"))
             self.connection, theirs = Pipe()
             resources.enter_context(self.connection)
             with theirs:
-                # -u makes C's printf unbuffered too; -P keeps the user's files from shadowing our imports.
                 self.process = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-uP",
-                        "-c",
-                        _BOOTSTRAP,
-                        str(Path(__file__).parents[2]),
-                        str(theirs.fileno()),
-                    ],
+                    [*WORKER_COMMAND, str(theirs.fileno())],
                     pass_fds=[theirs.fileno()],
                     stdin=subprocess.DEVNULL,
                     stdout=self.stdout,
@@ -117,12 +115,6 @@ class Worker:
                     return self.connection.recv()
             raise Hang("gave no answer in time")
         raise Crash(describe_exit(self.process.wait(), self.stderr))
-
-
-_BOOTSTRAP = (
-    "import sys; sys.path.append(sys.argv[1]);"
-    "from softmax_conformance._targets.worker import serve; serve(int(sys.argv[2]))"
-)
 
 
 def _kill_group(process: subprocess.Popen[bytes]) -> None:

@@ -85,25 +85,18 @@ class LocalCaller:
 
     def _online(self, online: Online, case: Case) -> np.ndarray:
         chunks = [self.arrays.wrap(chunk) for chunk in np.split(case.x, case.cuts, axis=-1)]
-        if case.order == "forward" and online.update:
-            state = reduce(online.update, chunks[1:], online.summarize(chunks[0]))
-        else:
-            states = [
-                online.summarize(chunk) for chunk in (chunks[::-1] if case.order == "backward" else chunks)
-            ]
-            state = (
-                _merge_halves(online.merge, states) if case.order == "tree" else reduce(online.merge, states)
-            )
-        return np.concatenate(
-            [self.arrays.unwrap(online.normalize(state, chunk)) for chunk in chunks], axis=-1
-        )
+        state = _merged_state(online, chunks, case.order)
+        shares = [self.arrays.unwrap(online.normalize(state, chunk)) for chunk in chunks]
+        return np.concatenate(shares, axis=-1)
 
 
-def _merge_halves(merge: Function, states: list[Any]) -> Any:
-    half = len(states) // 2
-    return (
-        merge(_merge_halves(merge, states[:half]), _merge_halves(merge, states[half:])) if half else states[0]
-    )
+def _merged_state(online: Online, chunks: list[Any], order: str) -> Any:
+    if order == "tree" and (half := len(chunks) // 2):
+        left, right = (_merged_state(online, part, order) for part in (chunks[:half], chunks[half:]))
+        return online.merge(left, right)
+    if order == "forward" and online.update:
+        return reduce(online.update, chunks[1:], online.summarize(chunks[0]))
+    return reduce(online.merge, map(online.summarize, chunks[::-1] if order == "backward" else chunks))
 
 
 def _row_by_row(function: Function, case: Case, x: np.ndarray, *extras: np.ndarray) -> np.ndarray:
@@ -111,9 +104,8 @@ def _row_by_row(function: Function, case: Case, x: np.ndarray, *extras: np.ndarr
     answers = [function(*arguments) for arguments in zip(rows, *(e.tolist() for e in extras), strict=True)]
     for answer in answers:
         if not isinstance(answer, Real if case.reduces else list | tuple | np.ndarray):
-            raise TargetFault(
-                f"returned {type(answer).__name__}, not a {'number' if case.reduces else 'list'}"
-            )
+            wanted = "number" if case.reduces else "list"
+            raise TargetFault(f"returned {type(answer).__name__}, not a {wanted}")
     # Copying the lists back shows the caller any change that the target made to them.
     x[...] = np.reshape(rows, x.shape) if all(len(row) == case.length for row in rows) else np.nan
     y = np.array(answers) if answers else np.empty(case.answer_shape)

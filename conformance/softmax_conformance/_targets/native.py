@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .._case import UNARY_OPS
 from .._errors import TargetFault, require_choice
 from .spec import Spec
 from .target import Target
@@ -17,7 +18,7 @@ UNWRITTEN = 0xFF  # in every byte: a NaN in each format, and not the one that ar
 
 def load(spec: Spec, path: Path, symbol: str) -> Target:
     spec.refuse_calling_options(because="a C function takes one pointer to rows")
-    require_choice("the op of a C function", spec.op or "softmax", ("softmax", "log_softmax", "logsumexp"))
+    require_choice("the op of a C function", spec.op or "softmax", UNARY_OPS)
     kernel = ctypes.CDLL(str(path))[symbol]
     kernel.argtypes, kernel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64], None
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .._case import UNARY_OPS
 from .._errors import UsageError, require_choice
 from .arrays import require_module
 from .spec import Spec
@@ -14,7 +15,7 @@ TENSOR_TYPES = {"tensor(float)": "float32", "tensor(double)": "float64", "tensor
 
 def load(spec: Spec, path: Path) -> Target:
     spec.refuse_calling_options(because="a model fixes how it is called")
-    require_choice("the op of a model", spec.op or "softmax", ("softmax", "log_softmax", "logsumexp"))
+    require_choice("the op of a model", spec.op or "softmax", UNARY_OPS)
     session = require_module("onnxruntime").InferenceSession(path, providers=["CPUExecutionProvider"])
     inputs, outputs = session.get_inputs(), session.get_outputs()
     if (len(inputs), len(outputs)) != (1, 1):

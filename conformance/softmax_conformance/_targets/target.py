@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .._case import OPS, ROW_OPS
+from .._case import OPS, ROW_OPS, UNARY_OPS
 from .._errors import UsageError, require_choice
 from .._formats import DTYPES
 from .arrays import ARRAY_KINDS
@@ -38,7 +38,7 @@ class Target:
     dtypes: Collection[str] = ("float32",)
     array: str = "numpy"
     axis: bool = False
-    joint_axes: Collection[str] = ROW_OPS[:4]  # the ops whose `axis` may be a tuple
+    joint_axes: Collection[str] = (*UNARY_OPS, "masked_softmax")  # whose `axis` may be a tuple
     few_shapes: bool = False  # thins the shape sweeps, for code that compiles once per shape
     fills_buffer: bool = False  # the output arrives prefilled with `UNWRITTEN`
     known_failures: Mapping[str, str] = field(default_factory=dict)  # excused at the standard level

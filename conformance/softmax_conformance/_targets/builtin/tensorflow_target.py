@@ -22,9 +22,8 @@ def build() -> Target:
         return softmax_layer(x, axis=axis) if isinstance(axis, tuple) else tf.nn.softmax(x, axis)
 
     def cross_entropy(x: Any, labels: Any, axis: int) -> Any:
-        return tf.nn.sparse_softmax_cross_entropy_with_logits(
-            labels, tf.experimental.numpy.moveaxis(x, axis, -1)
-        )
+        classes_last = tf.experimental.numpy.moveaxis(x, axis, -1)
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, classes_last)
 
     return Target(
         softmax=softmax,

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
-from ._case import Case
-from ._compare import Finding
-from ._describe import describe_input, describe_values
-from ._formats import rounded
+import numpy as np
+
+from .._case import Case
+from .._compare import Finding
+from .._describe import describe_input, describe_values
+from .._formats import rounded
 
 
 class Status(StrEnum):
@@ -62,6 +64,21 @@ class Result:
     @property
     def id(self) -> str:
         return f"{self.op}/{self.dtype}/{self.check}"
+
+    @np.errstate(all="ignore")
+    def record_errors(self, case: Case, finding: Finding) -> None:
+        """Keeps the worst error at each row length, and at each spread (max - min) to a power of two."""
+        if finding.row_ulps is None or not finding.row_ulps.any():
+            return
+        worst = float(finding.row_ulps.max())
+        self.ulps = max(self.ulps, worst)
+        self.ulps_by_length[case.length] = max(worst, self.ulps_by_length.get(case.length, 0))
+        logits = case.kept_logits()
+        spreads = logits.max(-1) - logits.min(-1, where=np.isfinite(logits), initial=np.inf)
+        buckets = 2 ** np.log2(np.nan_to_num(spreads).clip(2**-6, 2**12)).round()
+        for bucket in np.unique(buckets).tolist():
+            worst = float(finding.row_ulps[buckets == bucket].max())
+            self.ulps_by_spread[bucket] = max(worst, self.ulps_by_spread.get(bucket, 0))
 
     def __str__(self) -> str:
         lines = [f"{self.id}: {self.status}" + (f": {self.note}" if self.note else "")]

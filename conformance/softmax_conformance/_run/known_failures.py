@@ -6,10 +6,10 @@ from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
 
-from ._case import OPS
-from ._checks import CHECKS
-from ._errors import UsageError, one_line
-from ._formats import DTYPES
+from .._case import OPS
+from .._checks.catalogue import CHECKS
+from .._errors import UsageError, one_line
+from .._formats import DTYPES
 
 
 def read_known_failures(path: Path) -> dict[str, str]:

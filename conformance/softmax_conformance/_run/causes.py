@@ -2,20 +2,52 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from ._case import PROBABILITY_OPS, Case
-from ._compare import Finding
-from ._errors import Crash, Hang
-from ._formats import is_half, largest, rounded, unit_roundoff
+from .._case import PROBABILITY_OPS, Case
+from .._checks.accuracy import accurate
+from .._checks.check import Check
+from .._checks.probe import Probe
+from .._compare import Finding
+from .._errors import Crash, Hang
+from .._formats import is_half, largest, rounded, unit_roundoff
 
 LONG = 8  # a failure that shrinks no further than this depends on the shape
 MARGINAL = 2  # any change to the input may cure a failure this close to its bound
 
+# For a broken contract, and for a broken property that no wrong value explains.
+CAUSE_BY_CHECK = {
+    "shift": "the max is not subtracted first",
+    "shift-bits": "the result depends on x itself, and not only on x - max",
+    "permutation": "some positions are treated differently",
+    "independent-rows": "rows share a max, a sum or a buffer",
+    "repeatable": "state kept between calls, uninitialised memory, or a race",
+    "seed": "the seed is ignored",
+    "shape": "an axis is dropped, kept or left padded",
+    "dtype": "the result is not cast to the expected dtype",
+    "input-unchanged": "an in-place step such as x -= max",
+    "output-written": "a loop skips part of the output",
+    "quiet": "a leftover print; standard error is free to use",
+}
+
+
+def likely_cause(check: Check, probe: Probe, case: Case, finding: Finding) -> str:
+    if finding.fault is not None:
+        return _of_fault(case, finding)
+    if check.contract:
+        return CAUSE_BY_CHECK[check.name]
+    # A broken property usually comes with a wrong value, which says more about the cause.
+    judge_values = partial(replace(check, judge=accurate).run, probe)
+    values = finding if check.judge is accurate else judge_values(case)
+    if check.name in CAUSE_BY_CHECK and (values.fault or not values.failed):
+        return CAUSE_BY_CHECK[check.name]
+    return _of_error(case, values, judge_values)
+
 
 @np.errstate(all="ignore")
-def cause_of_error(case: Case, finding: Finding, judge: Callable[[Case], Finding]) -> str:
+def _of_error(case: Case, finding: Finding, judge: Callable[[Case], Finding]) -> str:
     def cured_by(changed: Case) -> bool:
         return changed.is_ordinary() and not judge(changed).failed
 
@@ -23,9 +55,9 @@ def cause_of_error(case: Case, finding: Finding, judge: Callable[[Case], Finding
         return "this edge case needs its own branch to match the strict table"
     if case.axis != -1:
         one_row = case.x.size == case.length
-        return (one_row and _of_offset(case, finding, cured_by)) or (
-            "right along the last axis only: the max or the sum uses other axes, or another algorithm"
-        )
+        if one_row and (cause := _of_offset(case, finding, cured_by)):
+            return cause
+        return "right along the last axis only: the max or the sum uses other axes, or another algorithm"
     if len(case.x) > 1:
         return "a row is right alone but not in a batch: a max or sum is shared, or rows are misindexed"
     return (
@@ -36,7 +68,7 @@ def cause_of_error(case: Case, finding: Finding, judge: Callable[[Case], Finding
     )
 
 
-def cause_of_fault(case: Case, finding: Finding) -> str:
+def _of_fault(case: Case, finding: Finding) -> str:
     if isinstance(finding.fault, Hang):
         return "an endless loop, an answer that is never flushed, or code too slow for --timeout"
     if isinstance(finding.fault, Crash) or "outside its buffers" in finding.message:

@@ -1,68 +1,37 @@
 """Runs the checks on one target."""
 
-import math
 import zlib
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable
 from functools import partial
-from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import _judges as judges
-from ._case import OPS, Case
-from ._causes import cause_of_error, cause_of_fault
-from ._checks import CHECKS, Check
-from ._compare import Finding
-from ._errors import Unsupported, UsageError, one_line, require_choice
-from ._failure_files import save_failure
-from ._formats import DTYPES
-from ._inputs import Inputs
-from ._known_failures import matches, validated
-from ._oracle import wide_type
-from ._probe import Probe
-from ._results import Failure, Report, Result, Status
-from ._shrink import shrink
-from ._targets.arrays import install_hint
-from ._targets.isolated import DEFAULT_TIMEOUT, IsolatedCaller
-from ._targets.local import Caller, LocalCaller
-from ._targets.spec import Spec
-from ._targets.target import Function, Target
-from ._tolerance import LEVELS
+from .._case import OPS, Case
+from .._checks import peers
+from .._checks.accuracy import SPOILS_OTHER_ROWS, accurate, edge_case
+from .._checks.catalogue import CHECKS
+from .._checks.check import Check
+from .._checks.probe import Probe
+from .._compare import Finding
+from .._errors import Unsupported, UsageError, one_line, require_choice
+from .._formats import DTYPES
+from .._inputs.builder import Inputs
+from .._oracle import wide_type
+from .._targets.isolated import IsolatedCaller
+from .._targets.local import Caller, LocalCaller
+from .._targets.spec import Spec
+from .._targets.target import Function, Target
+from .causes import likely_cause
+from .failure_files import save_failure
+from .known_failures import matches, validated
+from .options import Options
+from .results import Failure, Report, Result, Status
+from .shrink import shrink
 
-MAX_EXAMPLES = 100_000
-MAX_TIMEOUT = 86_400
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    level: str = "standard"
-    seed: int = 0
-    examples: int = 100
-    timeout: float = DEFAULT_TIMEOUT
-    only: Collection[str] = ()
-    fail_fast: bool = False
-    known_failures: Mapping[str, str] = field(default_factory=dict)
-    failures_dir: str | Path | None = None
-
-    def __post_init__(self) -> None:
-        require_choice("level", self.level, LEVELS)
-        if not isinstance(self.seed, int) or self.seed < 0:
-            raise UsageError(f"seed must be a whole number, 0 or more; got {self.seed!r}")
-        if not isinstance(self.examples, int) or not 1 <= self.examples <= MAX_EXAMPLES:
-            raise UsageError(f"examples must be from 1 to {MAX_EXAMPLES}; got {self.examples!r}")
-        if not 0 < self.timeout <= MAX_TIMEOUT:
-            raise UsageError(
-                f"timeout must be above 0 and at most {MAX_TIMEOUT} seconds; got {self.timeout!r}"
-            )
-        if isinstance(self.only, str):
-            raise UsageError(f"only must be a list of checks; got {self.only!r}")
-        for name in self.only:
-            require_choice("a check", name, CHECKS)
-        validated(self.known_failures)
+Checkable = Function | Target | str
 
 
 class Step(NamedTuple):
@@ -79,17 +48,18 @@ class Step(NamedTuple):
 
 
 class Suite:
-    """The steps that apply to one target. Without `implementation`, `spec` is loaded in a worker."""
+    """The steps that apply to one target. If that is a string, `spec` is loaded in a worker."""
 
-    def __init__(self, spec: Spec, options: Options, implementation: Function | Target | None = None) -> None:
-        require_choice("op", spec.op or OPS[0], OPS)
+    def __init__(self, target: Checkable, spec: Spec, options: Options) -> None:
+        require_choice("op", spec.op or "softmax", OPS)
         require_choice("dtype", spec.dtype or "float32", DTYPES)
-        self.options, self.spec = options, spec if implementation is None else None
-        self.caller: Caller = (
-            IsolatedCaller(spec, options.timeout)
-            if implementation is None
-            else LocalCaller(spec.target_for(implementation))
-        )
+        self.options = options
+        self.caller: Caller
+        self.spec: Spec | None  # how a replay file can load the target again
+        if isinstance(target, str):
+            self.caller, self.spec = IsolatedCaller(spec, options.timeout), spec
+        else:
+            self.caller, self.spec = LocalCaller(spec.target_for(target)), None
         self.probe, profile = Probe(self.caller, options.level), self.caller.profile
         shipped = validated(profile.known_failures) if options.level == "standard" else {}
         self.known_failures = shipped | dict(options.known_failures)
@@ -113,7 +83,7 @@ class Suite:
         report = Report(self.caller.profile.name, self.options.level, self.options.seed)
         for step in self.steps:
             if step.check.peer and not self.options.fail_fast:
-                judges.start_peer(step.check.peer)
+                peers.start(step.check.peer)
         for step in self.steps:
             on_step(report.target, step)
             if self.options.fail_fast and report.failures:
@@ -126,7 +96,8 @@ class Suite:
         result = step.result()
         try:
             wide_type(DTYPES[step.dtype])  # without an oracle, no check of this dtype may count
-            _require_peer(step)
+            if step.check.peer:
+                peers.require(step.check.peer, step.op, step.dtype)
             self._judge_cases(step, self._cases(step), result)
         except UsageError as error:
             result.status, result.note = Status.NOT_RUN, one_line(error)
@@ -143,7 +114,7 @@ class Suite:
             raise UsageError(f"{self.caller.profile.name} declined the case: {finding.message}")
         result = step.result(cases=1, ratio=finding.ratio, note=finding.note)
         if finding.failed:
-            result.status, result.failure = Status.FAILED, self._explain(step.check, case, finding)
+            result.status, result.failure = Status.FAILED, self._explained(step, case, finding)
         return result
 
     def _outdated_pattern(self, step: Step) -> str | None:
@@ -163,7 +134,7 @@ class Suite:
         return chain([suspect] if suspect else [], step.check.cases(inputs))
 
     def _judge_cases(self, step: Step, cases: Iterable[Case], result: Result) -> None:
-        if step.check.judge is judges.edge_case and self.options.level == "standard":
+        if step.check.judge is edge_case and self.options.level == "standard":
             result.status = Status.REPORTED
         declined = []
         for case in cases:
@@ -173,10 +144,10 @@ class Suite:
                 continue
             result.cases += 1
             result.ratio = max(result.ratio, finding.ratio)
-            if finding.note and (not result.note or finding.note == judges.SPOILS_OTHER_ROWS):
+            if finding.note and (not result.note or finding.note == SPOILS_OTHER_ROWS):
                 result.status, result.note = Status.REPORTED, finding.note
-            if step.check.judge is judges.accurate:
-                _record_errors(result, case, finding)
+            if step.check.judge is accurate:
+                result.record_errors(case, finding)
             if finding.failed:
                 return self._record_failure(step, case, finding, result)
         if declined:
@@ -192,7 +163,7 @@ class Suite:
                 return
         case, finding = shrink(case, finding, partial(step.check.run, self.probe))
         result.status, result.note = Status.FAILED, ""
-        result.failure = failure = self._explain(step.check, case, finding)
+        result.failure = failure = self._explained(step, case, finding)
         if self.options.failures_dir is not None:
             folder, name = Path(self.options.failures_dir), self.caller.profile.name
             try:
@@ -200,38 +171,5 @@ class Suite:
             except OSError as error:
                 result.note = f"no replay file was saved: {one_line(error)}"
 
-    def _explain(self, check: Check, case: Case, finding: Finding) -> Failure:
-        if finding.fault is not None:
-            return Failure(case, finding, cause_of_fault(case, finding))
-        # A broken property usually comes with a wrong value, which says more about the cause.
-        accuracy = replace(check, judge=judges.accurate)
-        wrong_value = finding if check == accuracy or check.contract else accuracy.run(self.probe, case)
-        if check.cause and (check.contract or not wrong_value.failed or wrong_value.fault):
-            return Failure(case, finding, check.cause)
-        return Failure(case, finding, cause_of_error(case, wrong_value, partial(accuracy.run, self.probe)))
-
-
-def _require_peer(step: Step) -> None:
-    name = step.check.peer
-    if name == "tensorflow" and find_spec(name) is None:
-        raise UsageError(install_hint(name))
-    if name is not None:
-        profile = judges.peer(name).profile
-        if step.op not in profile.ops or step.dtype not in profile.dtypes:
-            raise UsageError(f"{name} has no {step.op} in {step.dtype}")
-
-
-@np.errstate(all="ignore")
-def _record_errors(result: Result, case: Case, finding: Finding) -> None:
-    """Keeps the worst error at each row length, and at each spread (max - min) to a power of two."""
-    if finding.row_ulps is None or not finding.row_ulps.any():
-        return
-    worst = float(finding.row_ulps.max())
-    result.ulps = max(result.ulps, worst)
-    result.ulps_by_length[case.length] = max(worst, result.ulps_by_length.get(case.length, 0))
-    logits = case.kept_logits()
-    spreads = logits.max(-1) - logits.min(-1, where=np.isfinite(logits), initial=math.inf)
-    buckets = 2 ** np.log2(np.nan_to_num(spreads).clip(2**-6, 2**12)).round()
-    for bucket in np.unique(buckets).tolist():
-        worst = float(finding.row_ulps[buckets == bucket].max())
-        result.ulps_by_spread[bucket] = max(worst, result.ulps_by_spread.get(bucket, 0))
+    def _explained(self, step: Step, case: Case, finding: Finding) -> Failure:
+        return Failure(case, finding, likely_cause(step.check, self.probe, case, finding))

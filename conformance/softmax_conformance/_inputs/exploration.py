@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
-from ._case import Case
-from ._inputs import BATCH, ROW, WIDE, Cases, Inputs
+from .._case import Case
+from .builder import BATCH, ROW, WIDE, Cases, Inputs
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -15,7 +15,7 @@ T = TypeVar("T")
 def small_arrays(inputs: Inputs) -> Cases:
     from hypothesis import strategies as st
 
-    from . import strategies
+    from .. import strategies
 
     @st.composite
     def cases(draw: st.DrawFn) -> Case:
@@ -32,7 +32,7 @@ def small_arrays(inputs: Inputs) -> Cases:
 def large_arrays(inputs: Inputs) -> Cases:
     from hypothesis import strategies as st
 
-    from . import strategies
+    from .. import strategies
 
     any_shape = st.tuples(st.integers(1, 6), strategies.row_lengths(3000))
     shapes = st.sampled_from([BATCH, WIDE]) if inputs.few_shapes else any_shape

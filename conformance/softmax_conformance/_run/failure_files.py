@@ -6,13 +6,14 @@ import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ._case import Case
-from ._checks import CHECKS, Check
-from ._errors import UsageError, one_line, require_choice
-from ._json_codec import decode_case, encode_case
-from ._results import Failure
-from ._targets.spec import Spec
-from ._tolerance import LEVELS
+from .._case import Case
+from .._checks.catalogue import CHECKS
+from .._checks.check import Check
+from .._errors import UsageError, one_line, require_choice
+from .._json_codec import decode_case, encode_case
+from .._targets.spec import Spec
+from .._tolerance import LEVELS
+from .results import Failure
 
 FORMAT = "softmax-conformance-failure"
 VERSION = 1
@@ -73,4 +74,7 @@ def _decode(fields: object) -> StoredFailure:
     require_choice(f"the op of {check.name}", case.op, check.ops)
     if case.x.ndim != 2 and check.feature not in ("inner axes", "joint axes") and check.contract is None:
         raise UsageError(f"{check.name} needs a 2-D x; got shape {case.x.shape}")
-    return StoredFailure(fields["target"] and Spec(**fields["target"]), fields["level"], check, case)
+    spec = None if fields["target"] is None else Spec(**fields["target"])
+    if spec is not None and not isinstance(spec.text, str):
+        raise UsageError(f"the target's text must be a string; got {spec.text!r:.40}")
+    return StoredFailure(spec, fields["level"], check, case)

@@ -1,13 +1,12 @@
-"""Families of rows, each aimed at a kind of fault. A recipe names one and builds it from a seed."""
+"""Families of rows, each aimed at a kind of fault."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.random import Generator
 from numpy.typing import ArrayLike, DTypeLike
 
-from ._formats import largest, rounded
+from .._formats import largest
 
 Shape = tuple[int, int]
 Pattern = Callable[[Generator, Shape], np.ndarray]
@@ -134,23 +133,3 @@ def keeping_something(mask: np.ndarray, x: np.ndarray) -> np.ndarray:
     finite = np.isfinite(x)
     bare = ~(mask & finite).any(-1, keepdims=True)
     return mask | (bare & finite & (finite.cumsum(-1) == 1))
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """A large input in a few words, so that Hypothesis can draw, shrink and print it."""
-
-    pattern: str
-    shape: Shape
-    seed: int
-    dtype: str = "float32"
-    offset: float = 0.0
-    minus_infinity: bool = False
-
-    @np.errstate(over="ignore")
-    def build(self) -> np.ndarray:
-        rng = np.random.default_rng(self.seed)
-        x = np.nan_to_num(PATTERNS[self.pattern](rng, self.shape) + self.offset)
-        if self.minus_infinity:
-            x[~keep_masks(rng, self.shape)] = -np.inf
-        return rounded(x, self.dtype)

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ._case import Case
-from ._compare import Finding
-from ._errors import Crash, Hang
-from ._formats import rounded
+from .._case import Case
+from .._compare import Finding
+from .._errors import Crash, Hang
+from .._formats import rounded
 
 BUDGET = 3_000_000  # in elements sent to the target
 CALL_COST = 10_000

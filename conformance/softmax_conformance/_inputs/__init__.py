@@ -1,0 +1,1 @@
+"""The cases that each check runs. Sweeps catch a kind of fault under every seed; Hypothesis explores."""
