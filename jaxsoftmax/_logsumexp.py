@@ -1,6 +1,5 @@
 """The logarithm of a sum of exponentials, plain or weighted."""
 
-import functools
 from typing import Any, Literal, overload
 
 import jax
@@ -8,8 +7,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsoftmax._arguments import Arguments, ArrayInput, Axis, AxisName
-from jaxsoftmax._rows import Distribution, Gradient, Implementation, Logits, Reduction, Row, working_dtype
-from jaxsoftmax._rows.distribution import nan_where
+from jaxsoftmax._rows import (
+    Distribution,
+    Gradient,
+    Implementation,
+    Logits,
+    Row,
+    Rows,
+    inlined_jit,
+    nan_where,
+    reduction_tangent,
+    with_derivative,
+    working_dtype,
+)
 from jaxsoftmax._weighted_logsumexp import weighted_logsumexp
 
 _CHECK = Arguments("logsumexp")
@@ -85,12 +95,12 @@ def logsumexp(
     )
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
+@inlined_jit(static_argnums=0)
 def _compiled(options: tuple[Any, ...], a: Array, b: Array | None, where: Array | None) -> Any:
     axis, keepdims, return_sign, axis_name, implementation = options
     if b is None and not jnp.iscomplexobj(a):
         rows, logits = _CHECK.logits("a", a, axis, where, None, axis_name, implementation)
-        value = logsumexp_rows(rows, logits, dtype=logits.x.dtype)
+        value = logsumexp_rows(rows, logits)
         result: Any = value
         if return_sign:
             result = value, nan_where(jnp.isnan(value), (value != -jnp.inf).astype(value.dtype))
@@ -120,4 +130,10 @@ def _logsumexp_gradient(row: Row, logits: Logits) -> Gradient:
     return Gradient(p.probabilities, p.live(p.total))
 
 
-logsumexp_rows = Reduction(_logsumexp, (_logsumexp_gradient,))
+def logsumexp_derivative(rows: Rows, result: Array, operands: Any, tangents: Any) -> Array:
+    return reduction_tangent([_logsumexp_gradient], rows, operands, tangents, result.dtype)
+
+
+logsumexp_rows = with_derivative(
+    lambda rows, logits: rows.reduce(_logsumexp, logits, dtypes=[logits.x.dtype])[0], logsumexp_derivative
+)

@@ -16,13 +16,16 @@ from jaxsoftmax._rows import (
     Distribution,
     Gradient,
     Logits,
-    Reduction,
     Row,
     Rows,
+    exact_sum,
+    finite,
+    inlined_jit,
+    nan_where,
+    reduction_tangent,
     with_derivative,
     working_dtype,
 )
-from jaxsoftmax._rows.distribution import exact_sum, finite, nan_where
 
 _EMPTY, _OF, _UPDATE, _MERGE, _NORMALIZE = (
     Arguments(f"OnlineState.{name}") for name in ("empty", "of", "update", "merge", "normalize")
@@ -135,20 +138,23 @@ def _rest_gradient(row: Row, logits: Logits, top: Array) -> Gradient:
     return Gradient(p.weights, p.live(nan_where(top == jnp.inf, top)))
 
 
-_STATISTICS = Reduction(_chunk_statistics, (_rest_gradient,))
-_statistics = with_derivative(
-    lambda rows, logits: tuple(
-        rows.reduce(_chunk_statistics, logits, dtypes=[working_dtype(logits.x.dtype)] * 2)
-    ),
-    lambda rows, result, operands, tangents: (
-        jnp.zeros_like(result[0]),
-        _STATISTICS.tangent(rows, (*operands, lax.stop_gradient(result[0])), tangents, result[1].dtype),
-    ),
-)
+def _statistics_value(rows: Rows, logits: Logits) -> list[Array]:
+    return rows.reduce(_chunk_statistics, logits, dtypes=[working_dtype(logits.x.dtype)] * 2)
+
+
+def _statistics_tangent(rows: Rows, result: list[Array], operands: Any, tangents: Any) -> list[Array]:
+    top = lax.stop_gradient(result[0])
+    return [
+        jnp.zeros_like(top),
+        reduction_tangent([_rest_gradient], rows, (*operands, top), tangents, top.dtype),
+    ]
+
+
+_statistics = with_derivative(_statistics_value, _statistics_tangent)
 
 
 def chunk_state(rows: Rows, logits: Logits) -> OnlineState:
-    return state_from(*(x.squeeze(rows.axes) for x in _statistics(rows, logits)))
+    return state_from(*(x.squeeze(rows.axes) for x in _statistics(rows.unfused, logits)))
 
 
 def state_from(top: Array, rest: Array) -> OnlineState:
@@ -157,7 +163,7 @@ def state_from(top: Array, rest: Array) -> OnlineState:
     return OnlineState(top, rest * _peak_weight(top), jnp.zeros_like(rest))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+@inlined_jit(static_argnums=(0, 1))
 def _update(
     check: Arguments, axis: Axis, state: OnlineState | None, chunk: Array, where: Array | None
 ) -> OnlineState:
@@ -167,7 +173,7 @@ def _update(
     return new if state is None else _merge(check, "chunk", state, new)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+@inlined_jit(static_argnums=(0, 1))
 def _merge(check: Arguments, argument: str, a: OnlineState, b: OnlineState) -> OnlineState:
     shape = _joint_rows(check, argument, a.max.shape, b.max.shape)
     dtype = working_dtype(a.max.dtype, b.max.dtype)
@@ -238,10 +244,10 @@ def chunk_share(rows: Rows, state: OnlineState, logits: Logits) -> Array:
     top = lax.stop_gradient(state.max)
     scale = nan_where(top == jnp.inf, 1 / (1 + _relative_rest(state)))
     top, scale = (jnp.expand_dims(x, rows.axes) for x in (finite(top), scale))
-    return rows.map(_share, logits, top, scale, dtype=logits.x.dtype)
+    return rows.unfused.map(_share, logits, top, scale, dtype=logits.x.dtype)
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
+@inlined_jit(static_argnums=0)
 def _normalize(axis: Axis, state: OnlineState, chunk: Array, where: Array | None) -> Array:
     rows, logits = _NORMALIZE.logits("chunk", chunk, axis, where)
     shape = without_axes(logits.x.shape, rows.axes)

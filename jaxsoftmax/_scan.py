@@ -1,19 +1,18 @@
 """Softmax and logsumexp by a `lax.scan` over blocks of each row."""
 
-import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsoftmax._arguments import Arguments, ArrayInput, Axis
-from jaxsoftmax._logsumexp import logsumexp_rows
+from jaxsoftmax._logsumexp import logsumexp_derivative, logsumexp_rows
 from jaxsoftmax._online import OnlineState, chunk_share, chunk_state
-from jaxsoftmax._rows import Logits, Rows, with_derivative
-from jaxsoftmax._softmax import softmax_derivative
+from jaxsoftmax._rows import Logits, Rows, inlined_jit, with_derivative
+from jaxsoftmax._softmax import softmax_derivative, softmax_rows
 
 _ONLINE_SOFTMAX, _ONLINE_LOGSUMEXP = map(Arguments, ("online_softmax", "online_logsumexp"))
 
@@ -65,26 +64,36 @@ def _call(
     return _compiled(options, check.array("x", x), check.optional_array("where", where))
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
+@inlined_jit(static_argnums=0)
 def _compiled(options: tuple[Any, ...], x: Array, where: Array | None) -> Array:
     check, operation, axis, block_size = options
     rows, logits = check.logits("x", x, axis, where)
-    return operation((rows, block_size), logits)
+    return operation(rows, _blocks(rows, block_size, logits), logits)
 
 
-def _scan_state(rows: Rows, block_size: int | None, logits: Logits) -> OnlineState:
+class _Blocks(NamedTuple):
+    rows: Rows
+    axis: int
+    size: int
+
+
+def _blocks(rows: Rows, block_size: int | None, logits: Logits) -> _Blocks | None:
+    """How rows are cut, or None if they make one block."""
     x = jax.typeof(logits.x)
     # Blocks cannot be cut from an axis of unknown length, or one that is split over devices.
     divisible = [a for a in rows.axes if isinstance(x.shape[a], int) and x.sharding.spec[a] is None]
     if not divisible:
-        return chunk_state(rows, logits)
+        return None
     axis = max(divisible, key=lambda a: x.shape[a])
-    length = x.shape[axis]
     across = math.prod(size for a, size in enumerate(x.shape) if a != axis and isinstance(size, int))
     elements = _CPU_BLOCK if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK
     size = block_size or max(elements // max(across, 1), _SHORTEST_BLOCK)
-    if length <= size:
-        return chunk_state(rows, logits)
+    return _Blocks(rows, axis, size) if x.shape[axis] > size else None
+
+
+def _scan_state(blocks: _Blocks, logits: Logits) -> OnlineState:
+    rows, axis, size = blocks
+    length = logits.x.shape[axis]
 
     def block_state(start: Array | int, size: int) -> OnlineState:
         def cut(array: Array) -> Array:
@@ -104,19 +113,25 @@ def _scan_state(rows: Rows, block_size: int | None, logits: Logits) -> OnlineSta
     return state
 
 
-def _softmax_value(static: tuple[Rows, int | None], logits: Logits) -> Array:
-    return chunk_share(static[0], _scan_state(*static, logits), logits)
+def _softmax(rows: Rows, blocks: _Blocks | None, logits: Logits) -> Array:
+    return softmax_rows(rows, logits) if blocks is None else _scanned_softmax(blocks, logits)
 
 
-def _logsumexp_value(static: tuple[Rows, int | None], logits: Logits) -> Array:
-    return _scan_state(*static, logits).logsumexp().astype(logits.x.dtype)
+def _logsumexp(rows: Rows, blocks: _Blocks | None, logits: Logits) -> Array:
+    kept_axes = logsumexp_rows(rows, logits) if blocks is None else _scanned_logsumexp(blocks, logits)
+    return kept_axes.squeeze(rows.axes)
 
 
-def _logsumexp_tangent(static: tuple[Rows, int | None], result: Array, operands: Any, tangents: Any) -> Array:
-    rows, _ = static
-    return logsumexp_rows.tangent(rows, operands, tangents, result.dtype).squeeze(rows.axes)
+def _softmax_value(blocks: _Blocks, logits: Logits) -> Array:
+    return chunk_share(blocks.rows, _scan_state(blocks, logits), logits)
+
+
+def _logsumexp_value(blocks: _Blocks, logits: Logits) -> Array:
+    return jnp.expand_dims(_scan_state(blocks, logits).logsumexp(), blocks.rows.axes).astype(logits.x.dtype)
 
 
 # The derivatives are those of the one-shot functions, so the scan stores nothing for them.
-_softmax = with_derivative(_softmax_value, lambda static, *rest: softmax_derivative(static[0], *rest))
-_logsumexp = with_derivative(_logsumexp_value, _logsumexp_tangent)
+_scanned_softmax = with_derivative(_softmax_value, lambda blocks, *xs: softmax_derivative(blocks.rows, *xs))
+_scanned_logsumexp = with_derivative(
+    _logsumexp_value, lambda blocks, *xs: logsumexp_derivative(blocks.rows, *xs)
+)

@@ -1,15 +1,23 @@
 """Softmax, log-softmax and their derivatives."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxsoftmax._arguments import Arguments, ArrayInput, Axis, AxisName
-from jaxsoftmax._rows import Distribution, Implementation, Logits, Row, Rows, with_derivative, working_dtype
+from jaxsoftmax._rows import (
+    Distribution,
+    Implementation,
+    Logits,
+    Row,
+    Rows,
+    inlined_jit,
+    with_derivative,
+    working_dtype,
+)
 from jaxsoftmax._rows.distribution import finite, inverse_temperature, nan_where
 
 _SOFTMAX, _LOG_SOFTMAX, _MASKED_SOFTMAX = map(Arguments, ("softmax", "log_softmax", "masked_softmax"))
@@ -103,13 +111,13 @@ def _call(
     )
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
+@inlined_jit(static_argnums=0)
 def _compiled(options: tuple[Any, ...], x: Array, where: Array | None, temperature: Array | None) -> Array:
     check, operation, axis, axis_name, implementation = options
     return operation(*check.logits("x", x, axis, where, temperature, axis_name, implementation))
 
 
-@functools.partial(jax.jit, static_argnums=3, inline=True)
+@inlined_jit(static_argnums=3)
 def _masked_softmax(x: Array, mask: Array, temperature: Array | None, axis: Axis) -> Array:
     check = _MASKED_SOFTMAX
     x, mask = check.align(x=check.floats("x", x), mask=jnp.asarray(mask))
@@ -185,9 +193,14 @@ def _tangent_of_x(rows: Rows, logits: Logits, tangent: Logits) -> Array:
     return heat if tangent.x is None else heat + tangent.x.astype(dtype)
 
 
+def _serves_derivative(dtype: DTypeLike) -> bool:
+    """Whether probabilities of this type are fine enough to differentiate from, without their logits."""
+    return dtype == working_dtype(dtype)
+
+
 def softmax_derivative(rows: Rows, y: Array, operands: tuple[Logits], tangents: tuple[Logits]) -> Array:
     (logits,), vector = operands, _tangent_of_x(rows, *operands, *tangents)
-    if y.dtype != working_dtype(y.dtype):  # Rounded probabilities are too coarse to differentiate from.
+    if not _serves_derivative(y.dtype):
         jacobian = _softmax_jacobian_from_logits
         return rows.linear(jacobian, jacobian, logits, vector, dtype=y.dtype)
     return rows.linear(_softmax_jacobian, _softmax_jacobian, y, logits.temperature, vector, dtype=y.dtype)
@@ -198,9 +211,12 @@ def _log_softmax_derivative(rows: Rows, y: Array, operands: tuple[Logits], tange
     return rows.linear(_log_softmax_tangent, _log_softmax_cotangent, *operands, vector, dtype=y.dtype)
 
 
-softmax_rows = with_derivative(
-    lambda rows, logits: rows.map(_softmax, logits, dtype=logits.x.dtype), softmax_derivative
-)
+def _softmax_value(rows: Rows, logits: Logits) -> Array:
+    dtype = logits.x.dtype
+    return rows.map(_softmax, logits, dtype=dtype, spends_first=_serves_derivative(dtype))
+
+
+softmax_rows = with_derivative(_softmax_value, softmax_derivative)
 log_softmax_rows = with_derivative(
     lambda rows, logits: rows.map(_log_softmax, logits, dtype=logits.x.dtype), _log_softmax_derivative
 )

@@ -5,8 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsoftmax._rows import Gradient, Reduction, Row, Rows, with_derivative
-from jaxsoftmax._rows.distribution import finite, nan_where
+from jaxsoftmax._rows import Gradient, Row, Rows, finite, nan_where, reduction_tangent, with_derivative
 
 _SAFE_EXPONENT = 30  # Terms within exp(±30) of 1 can be summed without overflow or underflow.
 
@@ -84,12 +83,9 @@ def _weight_gradient(row: Row, a: Array, b: Array, keep: Array | None) -> Gradie
     return Gradient(s.share(s.exponentials), s.live(s.present))
 
 
-_LOG = Reduction(_weighted_logsumexp, (_exponent_gradient, _weight_gradient))
-
-
 def _derivative(rows: Rows, result: tuple[Array, Array], operands: Any, tangents: Any) -> tuple[Array, Array]:
     value, sign = result
-    tangent = _LOG.tangent(rows, operands, tangents, value.dtype)
+    tangent = reduction_tangent([_exponent_gradient, _weight_gradient], rows, operands, tangents, value.dtype)
     if jnp.iscomplexobj(value):
         return tangent, sign * lax.complex(jnp.zeros_like(tangent.imag), tangent.imag)
     return tangent, jnp.zeros_like(sign)

@@ -12,8 +12,7 @@ from jaxsoftmax._attention import dense
 from jaxsoftmax._attention.dense import product
 from jaxsoftmax._attention.operands import Adjoint, Operands, Result, like_output, map_axes
 from jaxsoftmax._online import OnlineState, chunk_share, relative_total, state_from
-from jaxsoftmax._rows import Logits, Rows
-from jaxsoftmax._rows.distribution import finite
+from jaxsoftmax._rows import Logits, Rows, finite
 
 
 class _Progress(NamedTuple):

@@ -9,8 +9,7 @@ from jax import Array, lax
 
 from jaxsoftmax._attention.operands import Operands, Result, like_output
 from jaxsoftmax._online import chunk_state, relative_total
-from jaxsoftmax._rows import Implementation, Logits, Rows, working_dtype
-from jaxsoftmax._rows.distribution import finite, nan_where
+from jaxsoftmax._rows import Implementation, Logits, Rows, finite, nan_where, working_dtype
 from jaxsoftmax._softmax import softmax_rows
 
 

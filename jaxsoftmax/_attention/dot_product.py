@@ -15,8 +15,7 @@ from jaxsoftmax._arguments import Arguments, ArrayInput
 from jaxsoftmax._attention import dense, primitive, spans
 from jaxsoftmax._attention.checks import grouped_operands
 from jaxsoftmax._attention.operands import Operands, Result, like_output
-from jaxsoftmax._rows import Implementation, refined
-from jaxsoftmax._rows.distribution import finite
+from jaxsoftmax._rows import Implementation, finite, inlined_jit, refined
 
 _CHECK = Arguments("dot_product_attention")
 
@@ -119,7 +118,7 @@ def _window(size: Any) -> tuple[int, int] | None:
         ) from None
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
+@inlined_jit(static_argnums=0)
 def _compiled(options: _Options, *arrays: Any) -> Any:
     attention = functools.partial(_attention, options)
     meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays)]

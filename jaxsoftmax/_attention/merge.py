@@ -1,5 +1,7 @@
 """Combines attention over parts of the keys into attention over all of them."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,6 +12,10 @@ from jaxsoftmax._rows import Logits, Rows, working_dtype
 from jaxsoftmax._softmax import softmax_rows
 
 _CHECK = Arguments("merge_attention")
+
+_MOST_UNROLLED = (
+    32  # Parts. Added one by one they make a single loop, where a reduction would store its terms.
+)
 
 
 def merge_attention(outputs: ArrayInput, logsumexps: ArrayInput) -> tuple[Array, Array]:
@@ -43,6 +49,13 @@ def _merge(outputs: Array, logsumexps: Array) -> tuple[Array, Array]:
         raise _CHECK.invalid("logsumexps", problem)
     dtype = working_dtype(outputs.dtype, logsumexps.dtype)
     parts, logits = Rows((0,)), Logits(logsumexps.astype(dtype))
-    has_keys = (logits.x != -jnp.inf)[..., None]
-    weighted = softmax_rows(parts, logits)[..., None] * jnp.where(has_keys, outputs, 0).astype(dtype)
-    return weighted.sum(0).astype(outputs.dtype), logsumexp_rows(parts, logits, dtype=dtype).squeeze(0)
+    weights, has_keys = softmax_rows(parts, logits)[..., None], (logits.x != -jnp.inf)[..., None]
+
+    def weighted(weights: Array, has_keys: Array, outputs: Array) -> Array:
+        return weights * jnp.where(has_keys, outputs, 0).astype(dtype)
+
+    if isinstance(count := outputs.shape[0], int) and 0 < count <= _MOST_UNROLLED:
+        output = functools.reduce(jnp.add, map(weighted, *map(jnp.unstack, (weights, has_keys, outputs))))
+    else:
+        output = weighted(weights, has_keys, outputs).sum(0)
+    return output.astype(outputs.dtype), logsumexp_rows(parts, logits).squeeze(0)

@@ -15,8 +15,7 @@ from jax.interpreters import ad, batching
 
 from jaxsoftmax._attention import blockwise, partitioning
 from jaxsoftmax._attention.operands import Adjoint, Operands, Result, like_scores
-from jaxsoftmax._rows import Implementation, lowering, with_derivative
-from jaxsoftmax._rows.distribution import nan_where
+from jaxsoftmax._rows import Implementation, lowering, nan_where, with_derivative
 from jaxsoftmax._rows.sharded_types import vary_together
 
 # How many scores a block of plain JAX holds: a CPU's fit its cache, an accelerator's outlast its launches.

@@ -65,6 +65,12 @@ class RowCall:
     compute_dtype: np.dtype
     axis_name: tuple[Hashable, ...] = ()
     implementation: Implementation = None
+    fuses: bool = False
+    """Whether a kernel may compute its operands itself, and so round them differently from XLA."""
+    spent: int | None = None
+    """The position of an operand that programs rarely need afterwards."""
+    overwritten: int | None = None
+    """The position of an operand whose memory the result takes. Set once lowering knows what makes it."""
     linear: bool = False
     """Whether the formula is linear in its last operand, and JAX may want to transpose it."""
     on_gpu: bool = False
@@ -82,12 +88,12 @@ class RowCall:
         """False when every result is rounded to half precision, which hides float32's last bits."""
         return any(dtype.itemsize >= 4 for dtype in self.result_dtypes)
 
+    def widen(self, x: Array) -> Array:
+        return x.astype(self.compute_dtype) if jnp.issubdtype(x.dtype, jnp.inexact) else x
+
     def evaluate(self, row: Row, operands: Sequence[Array]) -> list[Array]:
         """Applies the formula to flat operands. Results are not yet rounded to `result_dtypes`."""
-        widened = [
-            x.astype(self.compute_dtype) if jnp.issubdtype(x.dtype, jnp.inexact) else x for x in operands
-        ]
-        return jax.tree.leaves(self.formula(row, *jax.tree.unflatten(self.operand_tree, widened)))
+        return jax.tree.leaves(self.formula(row, *self.operand_tree.unflatten(map(self.widen, operands))))
 
     def result_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         return tuple(1 if self.reduces and axis in self.axes else size for axis, size in enumerate(shape))

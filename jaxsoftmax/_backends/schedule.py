@@ -61,7 +61,10 @@ def ancestors(nodes: Iterable[Node], stop: Collection[Node] = ()) -> list[Node]:
 
 def schedule(call: RowCall, operands: Sequence[Any]) -> Schedule:
     per_entry = tuple(any(x.shape[axis] != 1 for axis in call.axes) for x in operands)
-    call = dataclasses.replace(call, axes=(), axis_name=(), implementation=None)  # These change nothing here.
+    # These fields change nothing here, and without them more calls share a kernel.
+    call = dataclasses.replace(
+        call, axes=(), axis_name=(), implementation=None, fuses=False, overwritten=None
+    )
     return _schedule(call, tuple(x.dtype for x in operands), per_entry, jax.enable_x64.value)
 
 

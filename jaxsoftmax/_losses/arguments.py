@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxsoftmax._arguments import NUMBERS, Arguments
 from jaxsoftmax._losses.cross_entropy_formulas import Indices, Options
-from jaxsoftmax._rows.distribution import nan_where
+from jaxsoftmax._rows import nan_where
 
 _RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "label_smoothing": ("between 0 and 1", lambda x: (x >= 0) & (x <= 1)),

@@ -1,6 +1,5 @@
 """The cross-entropy between labels and the softmax of logits."""
 
-import functools
 import math
 from typing import Any
 
@@ -11,7 +10,7 @@ from jax import Array, lax
 from jaxsoftmax._arguments import ArrayInput, Axis, AxisName, without_axes
 from jaxsoftmax._losses.arguments import LossArguments
 from jaxsoftmax._losses.cross_entropy_formulas import Indices, Labels, Options, cross_entropy_rows
-from jaxsoftmax._rows import Implementation, Rows, working_dtype
+from jaxsoftmax._rows import Implementation, Rows, inlined_jit, working_dtype
 
 _CHECK = LossArguments("cross_entropy")
 
@@ -65,7 +64,7 @@ def cross_entropy(
     )
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
+@inlined_jit(static_argnums=0)
 def _compiled(
     static: tuple[Any, ...],
     x: Array,

@@ -5,9 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsoftmax._rows import Distribution, Gradient, Logits, Row
-from jaxsoftmax._rows.distribution import nan_where
-from jaxsoftmax._rows.summarised import SummarisedReduction
+from jaxsoftmax._rows import Distribution, Gradient, Logits, Reduction, Row, nan_where
 
 
 class Indices(NamedTuple):
@@ -143,4 +141,4 @@ def _targets_gradient(
     return Gradient(values, summary.live(p))
 
 
-cross_entropy_rows = SummarisedReduction(_cross_entropy, (_logits_gradient, _targets_gradient))
+cross_entropy_rows = Reduction(_cross_entropy, (_logits_gradient, _targets_gradient))

@@ -1,15 +1,21 @@
 """The entropy of a softmax, and the Kullback-Leibler divergence between two."""
 
-import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxsoftmax._arguments import Arguments, ArrayInput, Axis, AxisName
-from jaxsoftmax._rows import Distribution, Gradient, Implementation, Logits, Row, refined
-from jaxsoftmax._rows.summarised import SummarisedReduction
+from jaxsoftmax._rows import (
+    Distribution,
+    Gradient,
+    Implementation,
+    Logits,
+    Reduction,
+    Row,
+    inlined_jit,
+    refined,
+)
 
 _ENTROPY, _KL = Arguments("entropy"), Arguments("kl_divergence")
 
@@ -66,13 +72,13 @@ def kl_divergence(
     return _compiled_kl(options, p, q, check.optional_array("where", where))
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
+@inlined_jit(static_argnums=0)
 def _compiled_entropy(options: tuple[Any, ...], x: Array, where: Array | None) -> Array:
     axis, axis_name, implementation = options
     return _entropy_rows(*_ENTROPY.logits("logits", x, axis, where, None, axis_name, implementation))
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
+@inlined_jit(static_argnums=0)
 def _compiled_kl(options: tuple[Any, ...], p: Array, q: Array, where: Array | None) -> Array:
     axis, axis_name, implementation = options
     p, q, where = _KL.align(p_logits=p, q_logits=_KL.floats("q_logits", q), where=where)
@@ -197,5 +203,5 @@ def _q_gradient(row: Row, logits: Logits, q_logits: Array, summary: _KLSummary) 
     return Gradient(values, summary.live(q))
 
 
-_entropy_rows = SummarisedReduction(_entropy, (_entropy_gradient,))
-_kl_rows = SummarisedReduction(_kl_divergence, (_p_gradient, _q_gradient))
+_entropy_rows = Reduction(_entropy, (_entropy_gradient,))
+_kl_rows = Reduction(_kl_divergence, (_p_gradient, _q_gradient))

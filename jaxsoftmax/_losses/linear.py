@@ -13,7 +13,7 @@ from jaxsoftmax._losses.arguments import LossArguments
 from jaxsoftmax._losses.cross_entropy_formulas import Options
 from jaxsoftmax._losses.linear_blocks import Batch, Layer, Plan
 from jaxsoftmax._losses.linear_sharding import map_explicit_shards, partitioned_losses_and_gradients
-from jaxsoftmax._rows import working_dtype
+from jaxsoftmax._rows import inlined_jit, working_dtype
 from jaxsoftmax._rows.sharded_types import vary_together
 
 _CHECK = LossArguments("linear_cross_entropy")
@@ -75,7 +75,7 @@ def linear_cross_entropy(
     )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+@inlined_jit(static_argnums=(0, 1))
 def _compiled(
     plan: Plan, reduction: str, layer: Layer, labels: Array, ignore_index: Array | None, options: Options
 ) -> Array:

@@ -1,9 +1,11 @@
 """Row formulas as JAX operations: what every public function is built on."""
 
 from jaxsoftmax._backends.interface import Implementation, Row, refined
-from jaxsoftmax._rows.derivatives import Gradient, Reduction, with_derivative
-from jaxsoftmax._rows.distribution import Distribution, Logits
+from jaxsoftmax._rows.derivatives import Gradient, reduction_tangent, with_derivative
+from jaxsoftmax._rows.distribution import Distribution, Logits, exact_sum, finite, nan_where
+from jaxsoftmax._rows.lowering import inlined_jit
 from jaxsoftmax._rows.operations import Rows, working_dtype
+from jaxsoftmax._rows.reduction import Reduction
 
 __all__ = [
     "Distribution",
@@ -13,6 +15,11 @@ __all__ = [
     "Reduction",
     "Row",
     "Rows",
+    "exact_sum",
+    "finite",
+    "inlined_jit",
+    "nan_where",
+    "reduction_tangent",
     "refined",
     "with_derivative",
     "working_dtype",

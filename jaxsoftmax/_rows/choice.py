@@ -29,6 +29,15 @@ def run(program: Program, *operands: Array, call: RowCall, **_: Any) -> list[Arr
     return (_run_on_device if program.sees_one_device else _run_partitioned)(kernels, call, *operands)
 
 
+def fuse(*context: Any, call: RowCall, **others: Any) -> Any:
+    if not call.fuses or call.axis_name or call.implementation == "xla":
+        return None
+    from jaxsoftmax._rows import fusion  # It imports the kernels, which is slow.
+
+    fused = fusion.fuse(call, *context)
+    return fused and ({**others, "call": fused[0]}, fused[1])
+
+
 def refuse_kernel(call: RowCall, obstacle: str) -> None:
     """Raises if the caller insisted on a kernel that `obstacle` rules out."""
     if call.implementation == "kernel":

@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
@@ -15,22 +15,32 @@ from jaxsoftmax._backends.interface import Formula, Row
 from jaxsoftmax._rows.operations import Rows
 
 
-def with_derivative(function: Callable[..., Any], derivative: Callable[..., Any]) -> Callable[..., Any]:
-    """Gives `function(static, *operands)` the tangent `derivative(static, result, operands, tangents)`.
+def with_jvp(function: Callable[..., Any], jvp: Callable[..., tuple[Any, Any]]) -> Callable[..., Any]:
+    """Differentiates `function(static, *operands)` by `jvp(static, result, operands, tangents)`.
 
-    `tangents` is shaped like `operands`, with None for each array that is not being differentiated.
+    That returns the result and its tangent. `tangents` is shaped like `operands`, with None for each
+    array that is not being differentiated.
     """
-    wrapped = jax.custom_jvp(function, nondiff_argnums=(0,))
 
-    def jvp(static: Any, operands: Any, tangents: Any) -> tuple[Any, Any]:
-        result = wrapped(static, *operands)
-        moving = jax.tree.map(lambda t: None if _is_zero(t) else t, tangents)
+    # `function` stays outside the `custom_jvp`, inside which lowering could not see what makes its operands.
+    @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+    def attach(static: Any, result: Any, operands: Any) -> Any:
+        return result
+
+    def rule(static: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
+        result = attach(static, *primals)
+        moving = jax.tree.map(lambda t: None if _is_zero(t) else t, tangents[1])
         if not jax.tree.leaves(moving):
             return result, jax.tree.map(jnp.zeros_like, result)
-        return result, derivative(static, result, operands, moving)
+        return jvp(static, result, primals[1], moving)
 
-    wrapped.defjvp(jvp, symbolic_zeros=True)
-    return wrapped
+    attach.defjvp(rule, symbolic_zeros=True)
+    return lambda static, *operands: attach(static, function(static, *lax.stop_gradient(operands)), operands)
+
+
+def with_derivative(function: Callable[..., Any], derivative: Callable[..., Any]) -> Callable[..., Any]:
+    """`with_jvp`, for a `derivative` that returns only the tangent."""
+    return with_jvp(function, lambda static, result, *rest: (result, derivative(static, result, *rest)))
 
 
 def _is_zero(tangent: Any) -> bool:
@@ -44,46 +54,21 @@ class Gradient(NamedTuple):
     live: Array
 
 
-@dataclasses.dataclass(frozen=True)
-class Reduction:
-    """A differentiable function from a row to one number.
+def reduction_tangent(
+    gradients: Sequence[Formula], rows: Rows, operands: Any, tangents: Any, dtype: DTypeLike
+) -> Array:
+    """The tangent of a function from a row to one number.
 
     `gradients` has a formula for each differentiable operand. These come first, and are full-sized
     arrays, or pytrees such as `Logits` whose first leaf is one. The gradient is never stored:
     reverse mode computes it from the operands and scales it in the same kernel.
     """
-
-    formula: Formula
-    gradients: tuple[Formula, ...]
-
-    def __call__(self, rows: Rows, *operands: Any, dtype: DTypeLike) -> Array:
-        return _reduce((self, rows, jnp.dtype(dtype)), *operands)
-
-    def tangent(self, rows: Rows, operands: Any, tangents: Any, dtype: DTypeLike) -> Array:
-        terms = [
-            rows.linear(
-                _Dot(gradient), ScaledGradient(gradient), operands, moving[0], dtype=dtype, reduces=True
-            )
-            for gradient, moving in zip(self.gradients, map(jax.tree.leaves, tangents), strict=False)
-            if moving
-        ]
-        return functools.reduce(jnp.add, terms)
-
-
-_Static = tuple[Reduction, Rows, DTypeLike]
-
-
-def _value(static: _Static, *operands: Any) -> Array:
-    reduction, rows, dtype = static
-    return rows.reduce(reduction.formula, *operands, dtypes=[dtype])[0]
-
-
-def _tangent(static: _Static, _: Array, operands: Any, tangents: Any) -> Array:
-    reduction, rows, dtype = static
-    return reduction.tangent(rows, operands, tangents, dtype)
-
-
-_reduce = with_derivative(_value, _tangent)
+    terms = [
+        rows.linear(_Dot(gradient), ScaledGradient(gradient), operands, moving[0], dtype=dtype, reduces=True)
+        for gradient, moving in zip(gradients, map(jax.tree.leaves, tangents), strict=False)
+        if moving
+    ]
+    return functools.reduce(jnp.add, terms)
 
 
 @dataclasses.dataclass(frozen=True)

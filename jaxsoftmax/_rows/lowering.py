@@ -8,9 +8,16 @@ import jax
 from jax import Array
 from jax._src.core import Primitive  # `jax.extend` has it too, but imports Pallas, which takes 30 ms.
 from jax._src.dispatch import prim_requires_devices_during_lowering
+from jax._src.interpreters.mlir import reshape
 from jax.interpreters import ad, mlir
 
 _KERNEL_PLATFORMS = ("cpu", "cuda")
+
+
+def inlined_jit(static_argnums: int | tuple[int, ...] = ()) -> Callable[[Callable[..., Any]], Any]:
+    """`jax.jit` for eager calls. It leaves no boundary in a caller's trace, so lowering sees past it."""
+    inline = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+    return functools.partial(jax.jit, static_argnums=static_argnums, inline=inline)
 
 
 class Program(NamedTuple):
@@ -27,6 +34,45 @@ def define_primitive(
     name: str, choose: Callable[..., list[Array]], result_types: Callable[..., Any]
 ) -> Primitive:
     """A primitive that lowers as the JAX function `choose(program, *operands, **parameters)`."""
+
+    def lower(platform: str | None, ctx: mlir.LoweringRuleContext, *values: Any, **parameters: Any) -> Any:
+        program = Program(platform, _obstacle(ctx), _sees_one_device(ctx.module_context.axis_context))
+        return mlir.lower_fun(functools.partial(choose, program))(ctx, *values, **parameters)
+
+    primitive = _primitive(name, result_types)
+    for platform in (None, *_KERNEL_PLATFORMS):
+        mlir.register_lowering(primitive, functools.partial(lower, platform), platform=platform)
+    return primitive
+
+
+def define_fusing_primitive(
+    name: str, choose: Callable[..., list[Array]], result_types: Callable[..., Any], fuse: Callable[..., Any]
+) -> Primitive:
+    """As `define_primitive`, but on one CPU `fuse` first sees what makes the operands.
+
+    `fuse(values, types, functions, **parameters)` returns new parameters and `Source`s, or None.
+    """
+    # JAX lowers equal calls only once, and out of context. So the choice, which is slow, is a second step.
+    chosen = define_primitive(f"chosen_{name}", choose, result_types)
+
+    def lower(ctx: mlir.LoweringRuleContext, *values: Any, **parameters: Any) -> Any:
+        module = ctx.module_context
+        may_fuse = (
+            list(module.platforms) == ["cpu"] and _sees_one_device(module.axis_context) and not _obstacle(ctx)
+        )
+        if may_fuse and (fused := fuse(values, ctx.avals_in, module.symbol_table, **parameters)):
+            parameters, sources = fused
+            types = [ctx.avals_out[0].update(shape=x.shape, dtype=x.dtype) for x in sources]
+            values = tuple(reshape(ctx, x.value, kind) for x, kind in zip(sources, types, strict=True))
+            ctx = ctx.replace(avals_in=types)
+        return mlir.lower_fun(chosen.bind)(ctx, *values, **parameters)
+
+    primitive = _primitive(name, result_types)
+    mlir.register_lowering(primitive, lower, cacheable=False)
+    return primitive
+
+
+def _primitive(name: str, result_types: Callable[..., Any]) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_abstract_eval(result_types)
@@ -40,12 +86,6 @@ def define_primitive(
         with jax.disable_jit(False):
             return compiled(tuple(parameters.items()), *operands)
 
-    def lower(platform: str | None, ctx: mlir.LoweringRuleContext, *values: Any, **parameters: Any) -> Any:
-        program = Program(platform, _obstacle(ctx), _sees_one_device(ctx.module_context.axis_context))
-        return mlir.lower_fun(functools.partial(choose, program))(ctx, *values, **parameters)
-
-    for platform in (None, *_KERNEL_PLATFORMS):
-        mlir.register_lowering(primitive, functools.partial(lower, platform), platform=platform)
     prim_requires_devices_during_lowering.add(primitive)  # `custom_partitioning` asks for them.
     return primitive
 

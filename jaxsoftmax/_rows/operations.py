@@ -31,14 +31,21 @@ class Rows:
     axes: tuple[int, ...]
     axis_name: tuple[Hashable, ...] = ()
     implementation: Implementation = None
+    fuses: bool = True
 
-    def map(self, formula: Formula, *operands: Any, dtype: DTypeLike) -> Array:
-        """Applies a formula that gives a value for each entry."""
-        return self._apply(formula, operands, False, [dtype])[0]
+    @property
+    def unfused(self) -> "Rows":
+        """For calls that hand each other a row's maximum, and so must see the very same logits."""
+        return dataclasses.replace(self, fuses=False)
+
+    def map(self, formula: Formula, *operands: Any, dtype: DTypeLike, spends_first: bool = False) -> Array:
+        """Applies a formula that gives a value for each entry. It may take a spent operand's memory."""
+        call, flat = self._call(formula, operands, False, [dtype])
+        return primitive.bind(dataclasses.replace(call, spent=0 if spends_first else None), flat)[0]
 
     def reduce(self, formula: Formula, *operands: Any, dtypes: list[DTypeLike]) -> list[Array]:
         """Applies a formula that gives one or more values for each row. `axes` stay, with length 1."""
-        return self._apply(formula, operands, True, dtypes)
+        return primitive.bind(*self._call(formula, operands, True, dtypes))
 
     def linear(
         self, formula: Formula, transpose: Formula, *operands: Any, dtype: DTypeLike, reduces: bool = False
@@ -47,29 +54,15 @@ class Rows:
 
         Reverse mode calls `transpose` with the same operands, but the cotangent last.
         """
-        return self._apply(
-            formula, operands, reduces, [dtype], primitive.Transpose(transpose, reduces=False)
-        )[0]
+        call, flat = self._call(formula, operands, reduces, [dtype])
+        call = dataclasses.replace(call, spent=len(flat) - 1)
+        return primitive.bind(call, flat, primitive.Transpose(transpose, reduces=False))[0]
 
-    def _apply(
-        self,
-        formula: Formula,
-        operands: Any,
-        reduces: bool,
-        dtypes: list[DTypeLike],
-        transpose: primitive.Transpose | None = None,
-    ) -> list[Array]:
+    def _call(
+        self, formula: Formula, operands: Any, reduces: bool, dtypes: list[DTypeLike]
+    ) -> tuple[RowCall, list[Array]]:
         flat, tree = jax.tree.flatten(operands)
         compute_dtype = working_dtype(*dtypes, *(x.dtype for x in flat))
         result_dtypes = tuple(jnp.dtype(d) for d in dtypes)
-        call = RowCall(
-            formula,
-            tree,
-            self.axes,
-            reduces,
-            result_dtypes,
-            compute_dtype,
-            self.axis_name,
-            self.implementation,
-        )
-        return primitive.bind(call, flat, transpose)
+        options = self.axis_name, self.implementation, self.fuses
+        return RowCall(formula, tree, self.axes, reduces, result_dtypes, compute_dtype, *options), flat

@@ -108,7 +108,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: RowCall, transpo
     return [*untouched, *bind(backward, [*residuals, cotangents[0]], Transpose(call.formula, call.reduces))]
 
 
-rows_p = lowering.define_primitive("rows", choice.run, _abstract_eval)
+rows_p = lowering.define_fusing_primitive("rows", choice.run, _abstract_eval, choice.fuse)
 batching.primitive_batchers[rows_p] = _batch
 ad.primitive_jvps[rows_p] = _jvp
 ad.primitive_transposes[rows_p] = _transpose

@@ -1,6 +1,5 @@
 """`sample` and `truncation_mask`: checks their arguments, and puts the classes on the last axis."""
 
-import functools
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsoftmax._arguments import Arguments, ArrayInput, Axis, without_axes
-from jaxsoftmax._rows import Logits, working_dtype
+from jaxsoftmax._rows import Logits, inlined_jit, working_dtype
 from jaxsoftmax._sampling.cut import MOST_CLASSES
 from jaxsoftmax._sampling.draws import Luck, draw
 from jaxsoftmax._sampling.filters import Filters, kept_classes, truncate
@@ -118,7 +117,7 @@ def _shape(check: Arguments, shape: Any) -> tuple[Any, ...] | None:
     return tuple(n if jax.export.is_symbolic_dim(n) else check.count("shape", n, least=0) for n in sizes)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+@inlined_jit(static_argnums=(0, 1))
 def _sample(axis: Axis, shape: tuple[int, ...] | None, key: Array, *arrays: Any) -> Array:
     check = _SAMPLE
     axes, logits, filters = _checked(check, axis, *arrays)
@@ -148,7 +147,7 @@ def _sample(axis: Axis, shape: tuple[int, ...] | None, key: Array, *arrays: Any)
     return _with_automatic_sharding(run, result_spec, logits, filters)(seed, logits, filters)
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
+@inlined_jit(static_argnums=0)
 def _truncation_mask(axis: Axis, *arrays: Any) -> Array:
     axes, logits, filters = _checked(_TRUNCATION_MASK, axis, *arrays)
     shape = logits.x.shape

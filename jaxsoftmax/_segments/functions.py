@@ -10,7 +10,7 @@ from jax import Array
 from jax.sharding import NamedSharding
 
 from jaxsoftmax._arguments import Arguments, ArrayInput
-from jaxsoftmax._rows import working_dtype
+from jaxsoftmax._rows import inlined_jit, working_dtype
 from jaxsoftmax._rows.sharded_types import explicit_mesh, vary_together
 from jaxsoftmax._segments import plain
 from jaxsoftmax._segments.primitive import jacobian_p, normalise_p
@@ -68,7 +68,7 @@ def _call(check: Arguments, x: Any, ids: Any, segments: Any, where: Any) -> Arra
     )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+@inlined_jit(static_argnums=(0, 1))
 def _compiled(check: Arguments, segments: int, x: Array, ids: Array, where: Array | None) -> Array:
     x, where = check.align(
         x=check.floats("x", x), where=None if where is None else check.booleans("where", where)

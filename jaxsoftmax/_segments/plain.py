@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsoftmax._backends.xla import corrected_exp
-from jaxsoftmax._rows.distribution import exact_sum
+from jaxsoftmax._rows import exact_sum
 
 
 def _spread(values: Array, ids: Array) -> Array:

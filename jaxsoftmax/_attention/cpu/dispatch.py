@@ -19,6 +19,7 @@ _MOST_FEATURES = 512  # Blocks live on the stack, and this many take about 3 MB 
 _ENOUGH_TASKS = 8  # Fewer heads than this are split by rows. Results must not depend on the thread count.
 _FEWEST_ROWS = 96  # A smaller part would spend too much of its time on copying keys.
 _WORK_PER_THREAD = 2**20  # Multiplications that take about as long as waking a thread.
+_WORK_PER_CLAIM = 2**17
 
 
 def can_run(operands: Operands, with_bias: bool) -> bool:
@@ -42,10 +43,11 @@ def run(operands: Operands, adjoint: Adjoint | None = None, *, results: Any) -> 
     # Each part has its own copy of the keys' gradients.
     copies = map_axes(lambda axes, _: parts if axes[0] == "s" else 1, results)
     types = jax.tree.map(lambda n, x: x.update(shape=(n, *x.shape)), copies, results)
-    work = heads * max(rows, 8) * lengths["s"] * lengths["h"]
+    work = max(rows, 8) * max(lengths["s"], 16) * max(lengths["h"], 16)  # For one head; vectors are whole.
     sizes = Sizes(
         tasks=heads * parts,
-        most_threads=1 + work // _WORK_PER_THREAD,
+        tasks_per_claim=1 + _WORK_PER_CLAIM // work,
+        most_threads=1 + heads * work // _WORK_PER_THREAD,
         rows=rows,
         part_rows=-(-rows // parts),
         keys=lengths["s"],
@@ -91,6 +93,6 @@ def _target_name(kernel: Kernel, is_forward: bool) -> str:
     def main(frame: Frame) -> None:
         sizes, _ = read_numbers(frame)
         pages.ask_for_huge_pages(frame.result(0), sizes.result_bytes)
-        threads.run_tasks(frame, sizes.tasks, sizes.most_threads)
+        threads.run_tasks(frame, sizes.tasks, sizes.most_threads, sizes.tasks_per_claim)
 
     return registry.register("attention" if is_forward else "attention_backward", main, task)

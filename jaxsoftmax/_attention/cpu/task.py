@@ -44,6 +44,7 @@ class Sizes(NamedTuple):
     """The first of a call's numbers. The extent of each coordinate follows, then each array's strides."""
 
     tasks: Any
+    tasks_per_claim: Any
     most_threads: Any
     rows: Any
     part_rows: Any

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax import Array
 from jax.core import ShapedArray
 
 from jaxsoftmax._backends.cpu import elementwise, registry, tasks
-from jaxsoftmax._backends.cpu.plan import dimensions, plan
+from jaxsoftmax._backends.cpu.plan import Sizes, dimensions, plan
 from jaxsoftmax._backends.interface import RowCall, joint_shape
 from jaxsoftmax._backends.schedule import ancestors, schedule
 
@@ -24,27 +25,37 @@ def is_faster(call: RowCall, operands: Sequence[ShapedArray]) -> bool:
     return is_long or math.prod(joint_shape(operands)) >= _FEWEST_ENTRIES
 
 
-def storage_obstacle(call: RowCall, operands: Sequence[ShapedArray]) -> str | None:
-    return registry.obstacle([*(x.dtype for x in operands), *call.result_dtypes])
-
-
-def obstacle(call: RowCall, operands: Sequence[ShapedArray]) -> str | None:
-    if problem := storage_obstacle(call, operands):
+def obstacle(call: RowCall, operands: Sequence[Any]) -> str | None:
+    if problem := registry.obstacle([*(x.dtype for x in operands), *call.result_dtypes]):
         return problem
-    missing = {
-        node.operation for node in ancestors(schedule(call, operands).results)
-    } - elementwise.OPERATIONS
+    nodes = ancestors(schedule(call, operands).results)
+    if problem := registry.obstacle({node.dtype for node in nodes}):
+        return problem
+    missing = {node.operation for node in nodes} - elementwise.OPERATIONS
     return f"CPU kernels cannot compute {', '.join(sorted(missing))}" if missing else None
 
 
+def rows_in_step(call: RowCall, operands: Sequence[Any]) -> int:
+    """How many rows share each vector of per-row values. Broadcast operands can cut rows into short runs."""
+    if _needs_copies(call, operands):
+        return 0
+    kernel, numbers, _ = plan(call, operands)
+    return min(Sizes(*numbers[: len(Sizes._fields)]).tile_rows, kernel.lanes)
+
+
+def _needs_copies(call: RowCall, operands: Sequence[Any]) -> bool:
+    return sum(d.in_row for d in dimensions(call, [x.shape for x in operands])) > 1
+
+
 def run(call: RowCall, operands: Sequence[Array]) -> list[Array]:
-    if sum(d.in_row for d in dimensions(call, [x.shape for x in operands])) > 1:
+    if _needs_copies(call, operands):
         return _run_on_copies(call, operands)
     kernel, numbers, scratch_bytes = plan(call, operands)
     shape = call.result_shape(joint_shape(operands))
     results = [jax.ShapeDtypeStruct(shape, dtype) for dtype in call.result_dtypes]
     scratch = [jax.ShapeDtypeStruct((scratch_bytes // 4,), np.int32)] if scratch_bytes else []
-    function = jax.ffi.ffi_call(tasks.target_name(kernel), results + scratch)
+    aliases = {} if call.overwritten is None else {call.overwritten: 0}
+    function = jax.ffi.ffi_call(tasks.target_name(kernel), results + scratch, input_output_aliases=aliases)
     return list(function(*operands, numbers=numbers))[: len(results)]
 
 

@@ -47,6 +47,8 @@ def apply(node: Node, inputs: Sequence[Value], lanes: int, precise: bool) -> Val
     match node.operation:
         case "constant":
             return simd.constant(node.detail, storage.computed_as(node.dtype), lanes)
+        case "convert_element_type" if node.dtype in (storage.BFLOAT16, storage.FLOAT16):
+            return storage.decode(storage.encode(inputs[0], node.dtype), node.dtype)
         case "convert_element_type":
             return inputs[0].convert(storage.computed_as(node.dtype))
         case "row_exp":

@@ -86,13 +86,20 @@ class Passes:
         ]
         for number, nodes in enumerate(used):
             for node in nodes:
-                if (
-                    node.operation == "row_exp"
-                    and node.per_entry
-                    and any(node in u for u in used[number + 1 :])
-                ):
+                is_shared = node.per_entry and any(node in later for later in used[number + 1 :])
+                if node.operation == "row_exp" and is_shared and not self._parking_destroys(node, number):
                     return node, number
         return None, 0
+
+    def _parking_destroys(self, parked: Node, number: int) -> bool:
+        """Whether a pass after `number` reads an operand that may share the result's memory."""
+        if not self.kernel.in_place or self.kernel.reach == Reach.STACK:
+            return False
+        later = [node for n in range(number + 1, self.kernel.passes) for node in self._wanted_by(n)]
+        needed = ancestors(later, stop={parked, *self.row_values})
+        return any(
+            self.operands[x].access == self.result_streams[0].access for x in needed if x in self.operands
+        )
 
     def _evaluate(
         self, nodes: Sequence[Node], places: Sequence[Place], streams: dict[Node, Stream], stored: Stores = ()

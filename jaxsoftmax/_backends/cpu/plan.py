@@ -78,6 +78,8 @@ class Kernel:
     segmented: bool
     """Whether rows are cut into segments that threads can share."""
     reach: Reach
+    in_place: bool
+    """Whether the result is written over an operand."""
 
     @property
     def passes(self) -> int:
@@ -179,6 +181,7 @@ def plan(call: RowCall, operands: Sequence[Any]) -> Plan:
         unrolled,
         segmented=segments > 1,
         reach=reach,
+        in_place=call.overwritten is not None,
     )
     strides = [_stride(dims, i, array) for array in range(len(shapes)) for i in (row, tiled, *outer)]
     numbers = np.array([*sizes, *(dims[i].size for i in outer), *strides], np.int64)

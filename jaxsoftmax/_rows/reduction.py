@@ -8,28 +8,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.custom_derivatives import zero_from_primal
 from jax.typing import DTypeLike
 
 from jaxsoftmax._backends.interface import Formula, Row
-from jaxsoftmax._rows.derivatives import Reduction, ScaledGradient
+from jaxsoftmax._rows.derivatives import ScaledGradient, reduction_tangent, with_jvp
 from jaxsoftmax._rows.operations import Rows, working_dtype
 
 
 @dataclasses.dataclass(frozen=True)
-class SummarisedReduction:
-    """Like `Reduction`, but `formula` returns a pair: the value, and a pytree that summarises the row.
+class Reduction:
+    """A differentiable function from a row to one number. `formula` returns that, and a summary of the row.
 
-    Each of `gradients` gets that summary after the operands. It then has no reduction to repeat, so the
-    backward pass is one sweep, with nothing to send between devices. Operands beyond those that have a
-    gradient formula are differentiated through `formula`. Results are float32 or wider.
+    `gradients` are as in `reduction_tangent`, and get the summary after the operands. They then have no
+    reduction to repeat, so the backward pass is one sweep, with nothing to send between devices. Operands
+    that have no gradient formula are differentiated through `formula`. Results are float32 or wider.
     """
 
     formula: Formula
     gradients: tuple[Formula, ...]
 
     def __call__(self, rows: Rows, *operands: Any) -> Array:
-        return _reduce(self, rows, *operands).squeeze(rows.axes)
+        return _reduce((self, rows), *operands).squeeze(rows.axes)
 
     def value_and_summary(self, rows: Rows, *operands: Any) -> tuple[Array, Any]:
         dtype = _dtype(operands)
@@ -37,11 +37,11 @@ class SummarisedReduction:
             lambda x: jax.ShapeDtypeStruct((), dtype if _is_float(x) else x.dtype), operands
         )
         tree: Any = jax.tree.structure(jax.eval_shape(functools.partial(self.formula, _OneEntry()), *scalars))
-        return tree.unflatten(rows.reduce(self.formula, *operands, dtypes=[dtype] * tree.num_leaves))
+        return tree.unflatten(rows.unfused.reduce(self.formula, *operands, dtypes=[dtype] * tree.num_leaves))
 
     def pull_back(self, rows: Rows, operands: Any, cotangent: Array, dtype: DTypeLike) -> Array:
         """The first operand's cotangent. `operands` end with the summary."""
-        return rows.map(ScaledGradient(self.gradients[0]), operands, cotangent, dtype=dtype)
+        return rows.unfused.map(ScaledGradient(self.gradients[0]), operands, cotangent, dtype=dtype)
 
 
 class _OneEntry:
@@ -72,25 +72,25 @@ def _dtype(operands: Any) -> np.dtype:
     return working_dtype(*(x.dtype for x in jax.tree.leaves(operands)))
 
 
-def _value(reduction: SummarisedReduction, rows: Rows, *operands: Any) -> Array:
+def _value(static: tuple[Reduction, Rows], *operands: Any) -> Array:
+    reduction, rows = static
     return rows.reduce(_Value(reduction.formula), *operands, dtypes=[_dtype(operands)])[0]
 
 
-def _jvp(reduction: SummarisedReduction, rows: Rows, operands: Any, tangents: Any) -> tuple[Array, Array]:
+def _jvp(static: tuple[Reduction, Rows], _: Array, operands: Any, tangents: Any) -> tuple[Array, Array]:
+    reduction, rows = static
     value, summary = reduction.value_and_summary(rows, *operands)
-    moving = jax.tree.map(lambda t: t if _is_float(t) and not isinstance(t, SymbolicZero) else None, tangents)
     known, terms = len(reduction.gradients), []
-    if jax.tree.leaves(moving[:known]):
-        by_formula = Reduction(reduction.formula, reduction.gradients)
-        terms.append(by_formula.tangent(rows, (*operands, summary), moving, value.dtype))
-    if jax.tree.leaves(moving[known:]):
-        rest = functools.partial(_value, reduction, rows, *operands[:known])
+    if jax.tree.leaves(tangents[:known]):
+        summarised = (*operands, summary)
+        terms.append(reduction_tangent(reduction.gradients, rows.unfused, summarised, tangents, value.dtype))
+    if jax.tree.leaves(tangents[known:]):
+        rest = functools.partial(_value, static, *operands[:known])
         filled = jax.tree.map(
-            lambda x, t: zero_from_primal(x) if t is None else t, operands[known:], moving[known:]
+            lambda x, t: zero_from_primal(x) if t is None else t, operands[known:], tangents[known:]
         )
         terms.append(jax.jvp(rest, operands[known:], filled)[1])
-    return value, functools.reduce(jnp.add, terms or [jnp.zeros_like(value)])
+    return value, functools.reduce(jnp.add, terms)
 
 
-_reduce = jax.custom_jvp(_value, nondiff_argnums=(0, 1))
-_reduce.defjvp(_jvp, symbolic_zeros=True)
+_reduce = with_jvp(_value, _jvp)

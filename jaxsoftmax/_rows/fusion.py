@@ -1,0 +1,81 @@
+"""Moves the element-wise work that makes a call's operands into its CPU kernel.
+
+XLA cannot fuse into a kernel, so `softmax(x / 8 + bias)` would write out its logits only to read them
+back. The kernel instead takes `x` and `bias`, and XLA drops the steps if nothing else needs them.
+Each step is rounded to its own type, so the result has the bits that an eager call gives.
+
+A spent operand that XLA has just computed also gives its memory to the result. That is always safe,
+because XLA first copies an operand that it still needs.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.core import ShapedArray
+
+from jaxsoftmax._backends import cpu
+from jaxsoftmax._backends.interface import Row, RowCall, joint_shape
+from jaxsoftmax._rows.producers import Source, Step, producer, sources
+
+Recipe = Step | int
+"""Steps whose sources have been replaced by their positions among the kernel's operands."""
+
+
+def fuse(
+    call: RowCall, values: Sequence[Any], types: Sequence[ShapedArray], functions: Any
+) -> tuple[RowCall, list[Source]] | None:
+    """A call with the same results and the arrays to give it, or None to leave it as it is."""
+    shape = joint_shape(types)
+    if 0 in shape or not cpu.is_faster(call, types):
+        return None
+    given = [Source(value, x.shape, x.dtype) for value, x in zip(values, types, strict=True)]
+
+    def read(x: Source) -> Step | Source:
+        # Steps that make a broadcast operand would be repeated for every row that shares it.
+        is_once = x.shape == shape or all(x.shape[axis] == 1 for axis in call.axes)
+        return (is_once and producer(x, call.compute_dtype, functions)) or x
+
+    made = list(map(read, given))
+    fused, arrays = call, given
+    if made != given:
+        arrays = list(dict.fromkeys(source for x in made for source in sources(x)))
+        formula = _Fused(call, tuple(_recipe(x, arrays) for x in made))
+        fused = dataclasses.replace(
+            call, formula=formula, operand_tree=jax.tree.structure((0,) * len(arrays))
+        )
+    if joint_shape(arrays) != shape or cpu.obstacle(fused, arrays):
+        return None
+    if cpu.rows_in_step(fused, arrays) < cpu.rows_in_step(call, given):
+        return None
+    if call.spent is not None and not call.reduces:
+        for x in sources(made[call.spent]):
+            if (x.shape, x.dtype) == (shape, *call.result_dtypes) and x.is_temporary:
+                fused = dataclasses.replace(fused, overwritten=arrays.index(x))
+    return fused, arrays
+
+
+def _recipe(made: Step | Source, arrays: list[Source]) -> Recipe:
+    if isinstance(made, Source):
+        return arrays.index(made)
+    return made._replace(inputs=tuple(_recipe(x, arrays) for x in made.inputs))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fused:
+    call: RowCall
+    recipes: tuple[Recipe, ...]
+
+    @property
+    def __name__(self) -> str:
+        return self.call.name
+
+    def __call__(self, row: Row, *sources: Array) -> Any:
+        def make(recipe: Recipe) -> Array:
+            if isinstance(recipe, int):
+                return sources[recipe]
+            return self.call.widen(recipe.function(*map(make, recipe.inputs)).astype(recipe.dtype))
+
+        return self.call.evaluate(row, [make(recipe) for recipe in self.recipes])

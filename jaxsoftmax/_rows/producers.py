@@ -1,0 +1,158 @@
+"""Reads, from the StableHLO lowered so far, the element-wise work that makes an operand."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters.mlir import ir
+
+_ARITHMETIC = {
+    "add": lax.add,
+    "subtract": lax.sub,
+    "multiply": lax.mul,
+    "divide": lax.div,
+    "negate": lax.neg,
+}
+_LOGIC = {"and": lax.bitwise_and, "or": lax.bitwise_or, "not": lax.bitwise_not}
+_COMPARISONS = {"EQ": lax.eq, "NE": lax.ne, "LT": lax.lt, "LE": lax.le, "GT": lax.gt, "GE": lax.ge}
+_DTYPES = {
+    "i1": np.dtype(bool),
+    "i32": np.dtype(np.int32),
+    "bf16": np.dtype(jnp.bfloat16),
+    "f16": np.dtype(np.float16),
+    "f32": np.dtype(np.float32),
+    "f64": np.dtype(np.float64),
+}
+# XLA writes the results of these to memory, whatever uses them.
+_STORED = {"constant", "convolution", "custom_call", "dot_general", "scatter", "while"}
+_MOVES_DATA = {"dynamic_slice", "reshape", "slice", "transpose"}
+_MOST_STEPS = 12  # Each is repeated in every pass over the row.
+
+
+class Source(NamedTuple):
+    """An array that steps start from."""
+
+    value: Any
+    shape: tuple[int, ...]
+    """Its shape, given the operand's rank."""
+    dtype: np.dtype
+
+    @property
+    def is_temporary(self) -> bool:
+        """False for an argument, a constant, and what is often kept: the result of a kernel or a loop."""
+        return _name(_maker(_before(self.value, {"reshape"}))) not in ("", "constant", "custom_call", "while")
+
+
+class Step(NamedTuple):
+    function: Any
+    dtype: np.dtype
+    inputs: tuple[Any, ...]
+    """Each is a `Step`, or stands for an array."""
+
+
+def producer(operand: Source, widest: np.dtype, functions: Any) -> Step | Source | None:
+    """How an operand is made from stored or smaller arrays, in floats no wider than `widest`, if it is.
+
+    `functions` is the module's symbol table.
+    """
+    try:
+        return _Reader(operand.shape, widest, functions).read(operand.value, range(len(operand.shape)), ())
+    except _Opaque:
+        return None
+
+
+def sources(made: Step | Source) -> list[Source]:
+    return [made] if isinstance(made, Source) else [x for part in made.inputs for x in sources(part)]
+
+
+class _Opaque(Exception):
+    """XLA needs a pass of its own to make this value, and will do the steps around it on the way."""
+
+
+class _Reader:
+    def __init__(self, shape: tuple[int, ...], widest: np.dtype, functions: Any):
+        self.shape, self.widest, self.functions = shape, widest, functions
+        self.steps_left = _MOST_STEPS
+
+    def read(self, value: Any, axes: Sequence[int], calls: tuple[Any, ...]) -> Step | Source:
+        """`axes` places each of its dimensions in the operand. `calls` are the calls that it is inside."""
+        operation, dtype = _maker(value), self._dtype(value)
+        if operation is None and calls:
+            return self.read(calls[-1].operands[value.arg_number], axes, calls[:-1])
+        if _name(operation) == "broadcast_in_dim":
+            placed = [axes[axis] for axis in operation.attributes["broadcast_dimensions"]]
+            if placed == sorted(placed):
+                return self.read(operation.operands[0], placed, calls)
+        if calls:
+            return self._step(value, axes, calls)
+        sizes = dict(zip(axes, value.type.shape, strict=True))
+        source = Source(value, tuple(sizes.get(axis, 1) for axis in range(len(self.shape))), dtype)
+        if math.prod(source.shape) < math.prod(self.shape) or _is_stored(value):
+            return source
+        try:
+            return self._step(value, axes, calls)
+        except _Opaque:
+            if dtype == np.bool_:  # Storing a mask costs a quarter of storing what it selects.
+                return source
+            raise
+
+    def _step(self, value: Any, axes: Sequence[int], calls: tuple[Any, ...]) -> Step | Source:
+        operation, dtype = _maker(value), self._dtype(value)
+        if operation.name == "func.call":
+            *_, returns = self.functions[operation.attributes["callee"].value].entry_block.operations
+            return self.read(returns.operands[value.result_number], axes, (*calls, operation))
+        function = _function(operation, dtype)
+        self.steps_left -= 1
+        if function is None or self.steps_left < 0:
+            raise _Opaque
+        inputs = [self.read(x, axes if x.type.rank else (), calls) for x in operation.operands]
+        return Step(function, dtype, tuple(inputs))
+
+    def _dtype(self, value: Any) -> np.dtype:
+        dtype = _DTYPES.get(str(value.type.element_type))
+        if dtype is None or (_is_float(dtype) and dtype.itemsize > self.widest.itemsize):
+            raise _Opaque
+        return dtype
+
+
+def _function(operation: Any, dtype: np.dtype) -> Any:
+    match _name(operation):
+        case "select":
+            return jnp.where
+        case "compare" if _choice(operation, "compare_type") in ("FLOAT", "SIGNED"):
+            return _COMPARISONS[_choice(operation, "comparison_direction")]
+        case "convert" if _is_float(dtype) or operation.operands[0].type == operation.result.type:
+            return jnp.asarray  # Every step's result is converted to its type.
+        case name:
+            return (_ARITHMETIC if _is_float(dtype) else _LOGIC).get(name)
+
+
+def _choice(operation: Any, attribute: str) -> str:
+    """Reads an enumerated attribute, which prints as `#stablehlo<comparison_direction GT>`."""
+    return str(operation.attributes[attribute]).split()[-1].rstrip(">")
+
+
+def _is_float(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def _maker(value: Any) -> Any:
+    """The operation whose result it is, or None for an argument."""
+    return None if isinstance(value.owner, ir.Block) else value.owner.operation
+
+
+def _name(operation: Any) -> str:
+    return "" if operation is None else operation.name.removeprefix("stablehlo.")
+
+
+def _before(value: Any, names: set[str]) -> Any:
+    """What `value` was before any operations with these names."""
+    operation = _maker(value)
+    return _before(operation.operands[0], names) if _name(operation) in names else value
+
+
+def _is_stored(value: Any) -> bool:
+    return _name(_maker(_before(value, _MOVES_DATA))) in ("", *_STORED)

@@ -1,0 +1,117 @@
+"""CPU kernels take over the element-wise work before them, and the memory of spent operands."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxsoftmax as js
+from tests.operations import each_name, needs_cpu, needs_devices, ours, scalar_loss
+
+pytestmark = needs_cpu
+
+PRODUCERS = {
+    "scale and bias": lambda x, bias, lengths: x / 0.7 + bias * x,
+    "mask by position": lambda x, bias, lengths: jnp.where(jnp.arange(333)[None] < lengths, -x, -jnp.inf),
+    "mask by value": lambda x, bias, lengths: jnp.where(~(x <= bias) & (x != 1) | (x >= 2), x - bias, -1e4),
+    "round trip": lambda x, bias, lengths: (x.astype(jnp.bfloat16) * 3).astype(x.dtype),
+    "booleans as numbers": lambda x, bias, lengths: x - 100 * (x > bias).astype(x.dtype),
+}
+LAYOUTS = [((3001, 5), 1), ((701, 45), 1), ((37, 9001), 1), ((2, 150_001), 1), ((301, 203), 0)]
+
+
+def arguments(shape, dtype, rng):
+    x, bias = (jnp.asarray(4 * rng.standard_normal(s), dtype) for s in (shape, (1, shape[1])))
+    return x, bias, jnp.asarray(rng.integers(0, shape[1], (shape[0], 1)))
+
+
+def scratch(function, *arrays):
+    return jax.jit(function).lower(*arrays).compile().memory_analysis().temp_size_in_bytes
+
+
+def check_fused(function, *arrays):
+    np.testing.assert_array_equal(jax.jit(function)(*arrays), function(*arrays))
+    assert scratch(function, *arrays) < arrays[0].nbytes // 2
+
+
+@pytest.mark.parametrize("producer", PRODUCERS)
+def test_logits_are_never_stored_and_have_their_eager_bits(producer, dtype, rng):
+    x, bias, lengths = arguments((61, 333), dtype, rng)
+    with jax.numpy_dtype_promotion("standard"):
+        check_fused(lambda *arrays: js.logsumexp(PRODUCERS[producer](*arrays), 1), x, bias, lengths)
+
+
+@each_name
+@pytest.mark.parametrize(("shape", "axis"), LAYOUTS)
+def test_every_layout(name, shape, axis, rng):
+    x, bias, _ = arguments(shape, "float32", rng)
+    check_fused(lambda x, bias: ours(name)(x * 3 + bias, axis, where=x > -5), x, bias)
+
+
+def test_losses_vmap_and_scan(rng):
+    x, bias, labels = arguments((64, 333), "float32", rng)
+    check_fused(lambda x: js.cross_entropy(x - bias, labels[:, 0]), x)
+    check_fused(jax.vmap(lambda x: js.entropy(x * 3 + bias[0])), x)
+    check_fused(lambda x: lax.scan(lambda t, _: (t + 1, js.entropy(x * t)), 1.0, length=3)[1], x)
+
+
+@needs_devices
+def test_inside_shard_map(rng):
+    x, bias, _ = arguments((64, 333), "float32", rng)
+    with jax.set_mesh(jax.make_mesh((4,), ("rows",))):
+        function = jax.shard_map(lambda x, bias: js.softmax(x * 3 + bias), out_specs=jax.P("rows"))
+        actual = jax.jit(function)(jax.device_put(x, jax.P("rows")), jax.device_put(bias, jax.P()))
+    np.testing.assert_array_equal(actual, js.softmax(x * 3 + bias))
+
+
+def test_half_precision_overflow_stays_visible():
+    x = jnp.full((4, 64), 300, jnp.float16)
+    assert np.isnan(jax.jit(lambda x: js.softmax(x * x))(x)).all()
+
+
+@pytest.mark.parametrize(
+    "producer",
+    [
+        lambda x: jnp.broadcast_to(x[0] * 2, x.shape),
+        lambda x: jnp.maximum(x, 0) + lax.broadcast_in_dim(x.T, x.shape, (1, 0)),
+        lambda x: jnp.where((x > 0) > (x > 1), x, 0),
+        lambda x: (x.astype(jnp.int32) // 2 * 3).astype(x.dtype),
+        lambda x: x.astype(jnp.float8_e4m3fn).astype(x.dtype),
+        lambda x: sum([x] * 40),
+    ],
+)
+def test_work_that_is_left_to_xla(producer, rng):
+    x = jnp.asarray(rng.integers(-9, 9, (61, 333)) / 4, jnp.float32)
+    np.testing.assert_array_equal(jax.jit(lambda x: js.softmax(producer(x)))(x), js.softmax(producer(x)))
+
+
+@each_name
+def test_gradients(name, rng):
+    x, bias, _ = arguments((61, 333), "float32", rng)
+    gradient = jax.grad(scalar_loss(lambda x, bias: ours(name)(x / 2 + bias)), (0, 1))
+    for actual, expected in zip(jax.jit(gradient)(x, bias), gradient(x, bias), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=2e-5 * np.abs(expected).max())
+
+
+def test_a_maximum_that_crosses_calls_meets_the_same_logits(rng):
+    """At this size, logits that were rounded in two ways would differ by several units."""
+    x, bias = (jnp.asarray(1e8 * rng.standard_normal((64, 333)), jnp.float32) for _ in range(2))
+    labels = jnp.argmax(x * 0.3 + bias, 1)
+    _, pull_back = jax.jit(lambda x: jax.vjp(lambda x: js.cross_entropy(x * 0.3 + bias, labels), x))(x)
+    np.testing.assert_array_equal(pull_back(jnp.ones(64))[0], 0)
+
+
+@pytest.mark.parametrize(("shape", "axis"), LAYOUTS)
+@pytest.mark.parametrize("masked", [False, True])
+def test_softmax_writes_over_a_product(shape, axis, masked, rng):
+    left, right = (jnp.asarray(rng.integers(-2, 3, (n, 8)), jnp.float32) for n in shape)
+
+    def both(left, right):
+        z = left @ right.T
+        return js.softmax(z / 2, axis, z > -3 if masked else None), z
+
+    expected = both(left, right)
+    np.testing.assert_array_equal(jax.jit(lambda *a: both(*a)[0])(left, right), expected[0])
+    np.testing.assert_array_equal(jax.jit(both)(left, right), expected)
+    assert scratch(lambda *a: both(*a)[0], left, right) < expected[0].nbytes // 2
