@@ -43,14 +43,14 @@ def conformance_tests(target: Checkable, **options: Any) -> Callable[[Step], Non
     @pytest.mark.parametrize("step", suite.steps, ids=lambda step: step.id)
     def test(step: Step) -> None:
         result = suite.run_step(step)
+        for fixed in suite.known_failures.mark_fixed():
+            warnings.warn(str(fixed), stacklevel=1)
         if result.status == Status.FAILED:
             pytest.fail(str(result), pytrace=False)
         if result.status == Status.KNOWN:
             pytest.xfail(result.note)
         if result.status in (Status.NOT_RUN, Status.REPORTED):
             pytest.skip(f"{result.status}: {result.note}")
-        if result.status == Status.FIXED:
-            warnings.warn(str(result), stacklevel=1)
 
     return test
 

@@ -40,9 +40,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
     if argv[:1] in (["check"], ["replay"]):  # which lets options come between targets
         return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
-    if not argv or (argv[0].startswith("-") and argv[0] not in ("-h", "--help")):
-        return check.parse_args(argv, argparse.Namespace(action="compare"))
-    return parser.parse_args(argv)
+    if argv[:1] in (["-h"], ["--help"]):
+        parser.parse_args(argv)  # prints the help and exits
+    return check.parse_intermixed_args(argv, argparse.Namespace(action="compare"))
 
 
 def _add_calling_arguments(parser: argparse.ArgumentParser) -> None:

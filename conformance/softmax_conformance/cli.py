@@ -3,6 +3,7 @@
 import argparse
 import sys
 import tempfile
+import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import fields
@@ -39,11 +40,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return COULD_NOT_RUN
     except KeyboardInterrupt:
         return INTERRUPTED
+    except Exception:  # Python's own status, 1, would read as a verdict on the target
+        traceback.print_exc()
+        return COULD_NOT_RUN
 
 
 def _compare_libraries(arguments: argparse.Namespace, console: Console) -> int:
     if arguments.targets or arguments.command is not None:
-        raise UsageError("to check your own target, put `check` first")
+        raise UsageError("put `check` before a target, or `replay` before a failure file")
     arguments.targets, arguments.op = ["jaxsoftmax", "python", "numpy"], arguments.op or "softmax"
     if find_spec("tensorflow"):
         arguments.targets.append("tensorflow")

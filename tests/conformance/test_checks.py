@@ -4,12 +4,12 @@ import itertools
 
 import numpy as np
 import pytest
-from softmax_conformance import Status, Target, Unsupported, UsageError, check
+from softmax_conformance import Online, Status, Target, Unsupported, UsageError, check
 from softmax_conformance._case import Case
 from softmax_conformance._frequencies import compare_frequencies
 
 from conformance.gallery import RIGHT, WRONG
-from conformance.gallery.parts import softmax
+from conformance.gallery.parts import log_softmax, logsumexp, merge, normalize, softmax, summarize
 
 calls = itertools.count()
 
@@ -60,6 +60,74 @@ def test_a_contract_broken_on_one_shape_is_filed_under_its_own_check():
 
     (result,) = check(widens_long_rows, only=["lengths", "dtype"]).failures
     assert (result.check, result.failure.case.x.shape) == ("dtype", (1, 2001))
+
+
+def test_a_print_that_runs_once_per_shape_is_noise():
+    import jax
+
+    @jax.jit
+    def traced(x):
+        print("tracing", x.shape)
+        return jax.nn.softmax(x)
+
+    (result,) = check(traced, array="jax", only=["sum", "quiet"]).failures
+    assert "printed 'tracing" in result.failure.finding.message
+
+
+def then_zeroes(function, position):
+    """`function`, which afterwards overwrites one of its arguments."""
+
+    def overwriting(*arguments):
+        result = function(*arguments)
+        arguments[position][...] = 0
+        return result
+
+    return overwriting
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        Target(masked_softmax=then_zeroes(RIGHT["additive_minus_infinity_mask"].masked_softmax, 1)),
+        Target(softmax=softmax, gradients={"softmax": then_zeroes(lambda x, cotangent: 0 * x, 1)}),
+        Target(online=Online(summarize=summarize, merge=merge, normalize=then_zeroes(normalize, 1))),
+        Target(sample=then_zeroes(RIGHT["gumbel_max"].sample, 0)),
+    ],
+    ids=["mask", "cotangent", "chunk", "sampled logits"],
+)
+def test_every_kind_of_argument_must_stay_unchanged(target):
+    assert check(target, only=["gradient", "input-unchanged"]).results[-1].status == Status.FAILED
+
+
+def test_a_donated_input_is_a_changed_input():
+    import jax
+
+    report = check(jax.jit(jax.nn.softmax, donate_argnums=0), array="jax", only=["ties", "input-unchanged"])
+    assert [result.status for result in report.results] == [Status.PASSED, Status.FAILED]
+
+
+def test_only_strict_holds_edge_cases_to_the_contracts():
+    def widens_empty_input(x):
+        return softmax(x) if x.size else np.zeros(x.shape)
+
+    assert check(widens_empty_input, only=["empty", "dtype"])
+    (result,) = check(widens_empty_input, only=["empty", "dtype"], level="strict").failures
+    assert result.check == "dtype"
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x, axis: x, "--axis"),
+        (lambda x, mask: x, "--op"),
+        (lambda row: [1.0 for _ in row], "--array"),
+        (logsumexp, "--op"),
+        (log_softmax, "log-softmax, which needs --op"),
+        (lambda x: softmax(x.T).T, "the wrong axis"),
+    ],
+)
+def test_a_function_that_is_called_the_wrong_way_gets_a_hint(function, cause):
+    assert cause in only(function, "known-values").failure.cause
 
 
 @pytest.mark.parametrize(
@@ -124,6 +192,31 @@ def test_declined_inputs_are_counted_and_never_passed():
     assert none.status == Status.NOT_RUN
 
 
+@pytest.mark.parametrize("level", ["standard", "strict"])
+@pytest.mark.parametrize("takes_empty_input", [False, True])
+def test_a_target_that_declines_every_real_row_does_not_conform(level, takes_empty_input):
+    def needs_a_gpu(x):
+        if takes_empty_input and x.size == 0:
+            return x
+        raise Unsupported("needs a GPU")
+
+    report = check(needs_a_gpu, level=level, only=["ties", "nan", "empty"])
+    assert not report
+    assert "was not checked" in report.summary()
+    assert [result.status for result in report.results[:2]] == [Status.NOT_RUN] * 2
+
+
+def test_a_known_failure_is_not_fixed_by_leaving_out_the_checks_that_fail():
+    def statuses(target, pattern, **options):
+        return [result.status for result in check(target, known_failures={pattern: "why"}, **options).results]
+
+    assert statuses(WRONG["no_max_shift"], "offsets|dtype", only=["dtype"]) == [Status.PASSED]
+    two_dtypes = Target(softmax=softmax, dtypes=["float32", "float16"])
+    assert statuses(two_dtypes, "long-rows", only=["long-rows"], dtype="float32") == [Status.PASSED]
+    # It is still reported as fixed when the last check that it covers gives no verdict.
+    assert statuses(softmax, "ties|nan", only=["ties", "nan"]) == [Status.FIXED, Status.REPORTED]
+
+
 def test_known_failures_are_excused_and_outdated_ones_reported():
     known = {"float32/known-values": "no shift yet", "dtype": "used to widen"}
     report = check(WRONG["no_max_shift"], only=["known-values", "dtype"], known_failures=known)
@@ -167,6 +260,9 @@ def test_autodiff_finds_a_wrong_custom_gradient():
         (lambda: check(softmax, autodiff=True), "autodiff needs"),
         (lambda: check(softmax, only=["gradient"]), "no check applies"),
         (lambda: check(softmax, known_failures={"ofsets": "typo"}), "matches no"),
+        (lambda: check(softmax, known_failures="known.toml"), "must be a dict"),
+        (lambda: Target(softmax=softmax, joint_axes="softmax"), "must be a list"),
+        (lambda: Target(softmax=softmax, joint_axes=["sofmax"]), "an op in joint_axes"),
         (lambda: Target(), "at least one"),
         (lambda: Target(online=softmax), "must be an Online"),
         (lambda: Target(softmax=softmax, gradients={"logsumexp": softmax}), "an op in gradients"),

@@ -106,7 +106,14 @@ def test_known_failures_file(run, start, newline):
     ("arguments", "cause"),
     [
         (["check"], "name a target"),
-        (["chekc"], "invalid choice"),
+        (["chekc"], "put `check` before"),
+        (["mine.py:right"], "put `check` before"),
+        (["check", "mine.py"], "name the function too"),
+        (["check", "mine.py:rihgt"], "did you mean right?"),
+        (["check", "mine.py::right"], "expected file.py:function"),
+        (["check", "folder/mine:right"], "expected file.py:function"),
+        (["check", "broken.js"], "needs --command"),
+        (["check", "broken.c:f"], "library.so:symbol"),
         (["check", "nunpy"], "one of jaxsoftmax"),
         (["check", "missing.py:f"], "there is no file missing.py"),
         (["check", "mine.py:missing"], "no attribute 'missing'"),
@@ -135,13 +142,28 @@ def test_known_failures_file(run, start, newline):
     ],
 )
 def test_bad_usage_is_one_line_and_status_2(run, arguments, cause):
-    for name in ("broken.py", "broken.so", "broken.onnx"):
+    for name in ("broken.py", "broken.so", "broken.onnx", "broken.js", "broken.c"):
         Path(name).write_text("def (")
     Path("dies.py").write_text("import os; os._exit(3)")
     outcome = run(*arguments)
     assert outcome.status == 2
     (line,) = outcome.err.splitlines()
     assert cause in line
+
+
+@pytest.mark.parametrize("name", ["my [v2] söft:max.py", "soft.so.py"])
+def test_a_python_file_may_have_any_name_and_be_saved_on_windows(run, name):
+    Path(name).write_text("\ufeff" + Path("mine.py").read_text(), "utf-8", newline="\r\n")
+    assert run("check", f"{name}:unshifted", "--only", "known-values").status == 1
+    (file,) = Path("softmax-failures").iterdir()
+    assert "no max shift" in run("replay", file).out
+
+
+def test_an_error_in_the_suite_itself_is_no_verdict(run, monkeypatch):
+    monkeypatch.setattr("softmax_conformance._reports.terminal.show", lambda *_: 1 / 0)
+    outcome = run("check", "mine.py:right", *QUICK)
+    assert outcome.status == 2
+    assert "ZeroDivisionError" in outcome.err
 
 
 def test_a_missing_extra_names_its_install_command(run, monkeypatch):
@@ -154,7 +176,8 @@ def test_three_lines_of_pytest_give_one_test_per_check(write_module):
     Path("test_mine.py").write_text(
         "from softmax_conformance import conformance_tests\n"
         "from mine import unshifted\n"
-        "test_softmax = conformance_tests(unshifted, known_failures={'offsets': 'no shift yet'})\n"
+        "known = {'offsets': 'no shift yet', 'dtype': 'used to widen'}\n"
+        "test_softmax = conformance_tests(unshifted, known_failures=known)\n"
     )
     selection = "known-values or offsets or dtype or nothing-kept"
     done = subprocess.run([sys.executable, "-m", "pytest", "-k", selection], capture_output=True, text=True)
@@ -162,3 +185,4 @@ def test_three_lines_of_pytest_give_one_test_per_check(write_module):
     assert "no max shift: exp overflows" in done.stdout
     assert "1 failed, 1 passed, 1 skipped" in done.stdout
     assert "1 xfailed" in done.stdout
+    assert "'dtype' no longer fails" in done.stdout

@@ -7,6 +7,8 @@ import pytest
 from softmax_conformance import Status, check
 from softmax_conformance._case import ROW_OPS
 from softmax_conformance._formats import DTYPES
+from softmax_conformance._run.known_failures import matches
+from softmax_conformance._targets import builtin
 
 PATIENT = 300  # seconds for one call, compilation on a busy machine included
 
@@ -52,9 +54,11 @@ def test_a_library_conforms_apart_from_its_listed_faults(library, dtype):
         pytest.skip(f"needs {library}")
     report = check(library, dtype=dtype, examples=10, timeout=PATIENT)
     assert report
-    statuses = {result.status for result in report.results}
-    assert (Status.KNOWN in statuses) == (library != "python")
-    assert Status.FIXED not in statuses
+    excuses = {result.note for result in report.results if result.status == Status.KNOWN}
+    assert bool(excuses) == (library != "python")
+    for pattern, reason in builtin.known_faults(library).items():
+        covered = [result for result in report.results if matches(pattern, result.id)]
+        assert not covered or reason in excuses, f"{pattern} no longer fails"
 
 
 def test_listed_faults_are_not_excused_at_the_strict_level():

@@ -116,6 +116,19 @@ def test_a_command_that_breaks_the_protocol_fails(run, write_module, body, probl
     assert run("replay", file, "--command", program(write_module, "print(answer)")).status == 0
 
 
+@needs_gcc
+def test_a_contract_that_cannot_be_broken_is_not_counted_as_passed(write_module):
+    def checked(target, **options):
+        report = check(target, only=["dtype", "input-unchanged", "output-written", "quiet"], **options)
+        return [result.check for result in report.results]
+
+    build_c((EXAMPLES / "softmax.c").read_text())
+    assert checked("mine.py:right") == ["dtype", "input-unchanged", "quiet"]
+    assert checked("python", op="softmax", dtype="float32") == ["input-unchanged", "quiet"]
+    assert checked("kernel.so:softmax") == ["input-unchanged", "output-written", "quiet"]
+    assert checked(program(write_module, "print(answer)"), command=True) == ["quiet"]
+
+
 def test_a_command_is_never_given_to_a_shell(run, write_module):
     command = program(write_module, "print(answer)") + " ; touch injected"
     assert run("check", "--command", command, "--only", "shape").status == 0

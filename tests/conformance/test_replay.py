@@ -19,6 +19,11 @@ def test_replay_fails_until_the_target_is_fixed(run, write_module):
     assert run("replay", file).status == 0
 
 
+def test_a_contract_replays_on_a_target_that_cannot_break_it(run):
+    Path("dtype.json").write_text(json.dumps(json.loads(VERSION_1.read_text()) | {"check": "dtype"}))
+    assert run("replay", "dtype.json", "python").status == 0
+
+
 @pytest.mark.parametrize(
     "name",
     [

@@ -5,7 +5,7 @@ import numpy as np
 from .._case import Case
 from .._compare import Finding, compare
 from .._describe import describe_values
-from .._errors import TargetFault, clipped, one_line
+from .._errors import TargetFault, Unsupported, clipped, one_line
 from .._frequencies import compare_frequencies
 from .._tolerance import expectation
 from .probe import Probe
@@ -29,6 +29,8 @@ def edge_case(probe: Probe, case: Case) -> Finding:
         return accurate(probe, case)
     try:
         y = probe.rows(case)
+    except Unsupported:
+        raise
     except TargetFault as fault:
         return Finding(note=clipped(one_line(fault), 100))
     ordinary = case.ordinary_rows()

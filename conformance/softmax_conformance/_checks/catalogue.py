@@ -19,12 +19,12 @@ def _peer(name: str) -> Check:
     return Check(f"vs-{name}", plain.for_peers, partial(peers.agrees_with, name), peer=name)
 
 
-def _contract(name: str, contract: Contract, feature: str | None = None) -> Check:
+def _contract(name: str, contract: Contract) -> Check:
     def judge(probe: Probe, case: Case) -> Finding:
-        problem = contract(case, probe.reply(case))
+        problem = probe.problem(contract, case)
         return Finding.violation(problem) if problem else Finding()
 
-    return Check(name, plain.typical, judge, OPS, feature, contract=contract)
+    return Check(name, plain.typical, judge, OPS, contract=contract)
 
 
 _ACCURACY = [
@@ -75,7 +75,7 @@ _CONTRACTS = [
     _contract("shape", contracts.wrong_shape),
     _contract("dtype", contracts.wrong_dtype),
     _contract("input-unchanged", contracts.modified_input),
-    _contract("output-written", contracts.unwritten_output, "buffer"),
+    _contract("output-written", contracts.unwritten_output),
     _contract("quiet", contracts.noise),
 ]
 

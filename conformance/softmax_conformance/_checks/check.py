@@ -8,7 +8,7 @@ from .._compare import Finding
 from .._errors import TargetFault
 from .._inputs.builder import Cases, Inputs
 from .._targets.target import Profile
-from .accuracy import accurate
+from .accuracy import accurate, edge_case
 from .contracts import Contract
 from .probe import Probe
 
@@ -24,11 +24,16 @@ class Check:
     contract: Contract | None = None
     peer: str | None = None
 
+    @property
+    def is_edge_case(self) -> bool:
+        return self.judge is edge_case
+
     def applies(self, profile: Profile, op: str, level: str) -> bool:
         return (
             op in self.ops
             and (self.feature is None or op in profile.features[self.feature])
             and (level == "strict" or not self.strict_only)
+            and self.name not in profile.unbreakable
             and self.peer != profile.name
         )
 

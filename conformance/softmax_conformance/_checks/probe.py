@@ -1,5 +1,7 @@
 """The checks' handle on a target: every call is validated, and watched for broken contracts."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from .._case import Case
@@ -10,18 +12,28 @@ from .contracts import Contract, modified_input, noise, wrong_dtype, wrong_shape
 WATCHED: tuple[Contract, ...] = (wrong_dtype, modified_input, noise)
 
 
+class Breach(NamedTuple):
+    case: Case
+    problem: str
+
+
 class Probe:
     def __init__(self, caller: Caller, level: str) -> None:
         self.caller, self.level = caller, level
         # A breach seen during any check is filed under its own check, so the others can judge values.
-        self.suspects: dict[tuple[str, str, Contract | None], Case] = {}
+        self.breaches: dict[tuple[str, str, Contract | None], Breach] = {}
 
     def reply(self, case: Case) -> Reply:
         reply = self.caller.call(case)
         for contract in WATCHED:
-            if contract(case, reply) and case.is_ordinary():
-                self.suspects.setdefault((case.op, case.x.dtype.name, contract), case)
+            if (problem := contract(case, reply)) and (self.level == "strict" or case.is_ordinary()):
+                self.breaches.setdefault((case.op, case.x.dtype.name, contract), Breach(case, problem))
         return reply
+
+    def problem(self, contract: Contract, case: Case) -> str | None:
+        """A breach is not tried again, since it may not repeat: a print under `jit` runs once per shape."""
+        breach = self.breaches.get((case.op, case.x.dtype.name, contract))
+        return breach.problem if breach and breach.case is case else contract(case, self.reply(case))
 
     def rows(self, case: Case) -> np.ndarray:
         """The target's answer, laid out like the oracle's."""

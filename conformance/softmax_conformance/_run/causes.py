@@ -27,7 +27,7 @@ CAUSE_BY_CHECK = {
     "seed": "the seed is ignored",
     "shape": "an axis is dropped, kept or left padded",
     "dtype": "the result is not cast to the expected dtype",
-    "input-unchanged": "an in-place step such as x -= max",
+    "input-unchanged": "an in-place step such as x -= max, or a donated buffer",
     "output-written": "a loop skips part of the output",
     "quiet": "a leftover print; standard error is free to use",
 }
@@ -73,6 +73,9 @@ def _of_fault(case: Case, finding: Finding) -> str:
         return "an endless loop, an answer that is never flushed, or code too slow for --timeout"
     if isinstance(finding.fault, Crash) or "outside its buffers" in finding.message:
         return "memory accessed out of bounds, or an abort"
+    is_simplest = case.x.shape == (1, 1) and not case.x.any() and case.cotangent is None
+    if is_simplest and finding.message.startswith(("raised", "returned")):
+        return "even the simplest input fails; do --op, --array and --axis say how the target is called?"
     if finding.message.startswith(("returned", "printed")):
         return "the answer is not in the expected form"
     if case.length > 1000:
@@ -142,6 +145,10 @@ def _of_values(case: Case, finding: Finding) -> str:
         return "short rows are right, so look at blocks, tails, padding, rescaling and any path for long rows"
     if not np.isfinite(actual):
         return "exp overflows or the sum is zero: the max misses an entry"
+    if is_probability and case.length == 1 and actual == 0:
+        return "a lone entry gives 0: nothing is computed, or this is a log-softmax, which needs --op"
+    if is_probability and case.length > 1 and (finding.actual == 1).all():
+        return "every entry gives 1: the wrong axis is normalised, or the sum holds one term only"
     if is_probability and actual == 0 and expected < 1e-3:
         return "small probabilities are cut to zero"
     if abs(actual / expected - 1) > 0.5 and (expected < 1e-3 if is_probability else abs(expected) > 10):

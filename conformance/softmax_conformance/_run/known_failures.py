@@ -1,7 +1,7 @@
 """Lists of known failures: patterns over `op/dtype/check`, each with its reason."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
@@ -10,6 +10,36 @@ from .._case import OPS
 from .._checks.catalogue import CHECKS
 from .._errors import UsageError, one_line
 from .._formats import DTYPES
+from .results import Result, Status
+
+
+class KnownFailures:
+    """The list for one target. `ids` are all the checks that apply to it, whether or not they will run."""
+
+    def __init__(self, reasons: Mapping[str, str], ids: Sequence[str]) -> None:
+        self.reasons = reasons
+        self.covered = {pattern: [each for each in ids if matches(pattern, each)] for pattern in reasons}
+        self.results: dict[str, Result] = {}
+
+    def reason_for(self, result_id: str) -> str | None:
+        reasons = (self.reasons[pattern] for pattern, ids in self.covered.items() if result_id in ids)
+        return next(reasons, None)
+
+    def record(self, result: Result) -> None:
+        self.results[result.id] = result
+
+    def mark_fixed(self) -> list[Result]:
+        """Marks the last pass under each pattern whose checks have all had their turn, and none failed."""
+        marked = []
+        for pattern, ids in self.covered.items():
+            results = [self.results[each] for each in ids if each in self.results]
+            if len(results) < len(ids) or any(r.status in (Status.KNOWN, Status.FIXED) for r in results):
+                continue
+            if passes := [result for result in results if result.status == Status.PASSED]:
+                last = passes[-1]
+                last.status, last.note = Status.FIXED, f"the known failure {pattern!r} no longer fails"
+                marked.append(last)
+        return marked
 
 
 def read_known_failures(path: Path) -> dict[str, str]:
@@ -20,6 +50,8 @@ def read_known_failures(path: Path) -> dict[str, str]:
 
 
 def validated(known: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(known, Mapping):
+        raise UsageError(f"known_failures must be a dict of patterns and reasons; got {known!r:.60}")
     ids = ["/".join(parts) for parts in product(OPS, DTYPES, CHECKS)]
     for pattern, reason in known.items():
         if not isinstance(reason, str) or not reason.strip():

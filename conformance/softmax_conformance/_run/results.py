@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from .._case import Case
+from .._checks.catalogue import CHECKS
 from .._compare import Finding
 from .._describe import describe_input, describe_values
 from .._formats import rounded
@@ -102,7 +103,10 @@ class Report:
 
     @property
     def ran(self) -> bool:
-        return any(result.status != Status.NOT_RUN for result in self.results)
+        """Whether there is a verdict. Edge cases give none when all the other checks could not run."""
+        decisive = [result for result in self.results if not CHECKS[result.check].is_edge_case]
+        statuses = {result.status for result in decisive or self.results}
+        return bool(self.failures or statuses - {Status.NOT_RUN})
 
     @property
     def conforms(self) -> bool:

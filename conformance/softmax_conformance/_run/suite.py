@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from .._case import OPS, Case
 from .._checks import peers
-from .._checks.accuracy import SPOILS_OTHER_ROWS, accurate, edge_case
+from .._checks.accuracy import SPOILS_OTHER_ROWS, accurate
 from .._checks.catalogue import CHECKS
 from .._checks.check import Check
 from .._checks.probe import Probe
@@ -26,7 +26,7 @@ from .._targets.spec import Spec
 from .._targets.target import Function, Target
 from .causes import likely_cause
 from .failure_files import save_failure
-from .known_failures import matches, validated
+from .known_failures import KnownFailures, validated
 from .options import Options
 from .results import Failure, Report, Result, Status
 from .shrink import shrink
@@ -61,17 +61,20 @@ class Suite:
         else:
             self.caller, self.spec = LocalCaller(spec.target_for(target)), None
         self.probe, profile = Probe(self.caller, options.level), self.caller.profile
-        shipped = validated(profile.known_failures) if options.level == "standard" else {}
-        self.known_failures = shipped | dict(options.known_failures)
-        self.statuses: dict[str, Status] = {}
-        self.steps = [
+        applicable = [
             Step(op, dtype, check)
-            for op in profile.ops
-            for dtype in profile.dtypes
-            for check in CHECKS.values()
-            if spec.op in (None, op) and spec.dtype in (None, dtype)
-            if check.applies(profile, op, options.level) and (not options.only or check.name in options.only)
+            for op, dtype, check in product(profile.ops, profile.dtypes, CHECKS.values())
+            if check.applies(profile, op, options.level)
         ]
+        self.steps = [
+            step
+            for step in applicable
+            if spec.op in (None, step.op) and spec.dtype in (None, step.dtype)
+            if not options.only or step.check.name in options.only
+        ]
+        shipped = validated(profile.known_failures) if options.level == "standard" else {}
+        reasons = shipped | dict(options.known_failures)
+        self.known_failures = KnownFailures(reasons, [step.id for step in applicable])
 
     def require_steps(self) -> None:
         if not self.steps:
@@ -90,6 +93,7 @@ class Suite:
                 report.results.append(step.result(status=Status.NOT_RUN, note="an earlier check failed"))
             else:
                 report.results.append(self.run_step(step))
+        self.known_failures.mark_fixed()
         return report
 
     def run_step(self, step: Step) -> Result:
@@ -101,13 +105,13 @@ class Suite:
             self._judge_cases(step, self._cases(step), result)
         except UsageError as error:
             result.status, result.note = Status.NOT_RUN, one_line(error)
-        self.statuses[step.id] = result.status
-        if result.status == Status.PASSED and (pattern := self._outdated_pattern(step)):
-            result.status, result.note = Status.FIXED, f"the known failure {pattern!r} no longer fails"
+        self.known_failures.record(result)
         return result
 
     def replay(self, step: Step, case: Case) -> Result:
-        if step not in self.steps and step.check.peer != self.caller.profile.name:
+        # A file from one target can be tried on any other that has the op, even on the peer that it names.
+        fits_any_target = step.check.contract or step.check.peer
+        if not (step in self.steps or (self.steps and fits_any_target)):
             raise UsageError(f"{step.id} does not apply to {self.caller.profile.name}")
         finding = step.check.run(self.probe, case)
         if isinstance(finding.fault, Unsupported):
@@ -117,24 +121,15 @@ class Suite:
             result.status, result.failure = Status.FAILED, self._explained(step, case, finding)
         return result
 
-    def _outdated_pattern(self, step: Step) -> str | None:
-        """A known failure that covers this step, once all that it covers has run without failing."""
-        for pattern in self.known_failures:
-            if matches(pattern, step.id):
-                statuses = {self.statuses.get(other.id) for other in self.steps if matches(pattern, other.id)}
-                if not statuses & {None, Status.KNOWN}:
-                    return pattern
-        return None
-
     def _cases(self, step: Step) -> Iterable[Case]:
         # Each step has its own stream, so it sees the same cases whichever other steps run.
         rng = np.random.default_rng([self.options.seed, zlib.crc32(step.id.encode())])
         inputs = Inputs(step.op, step.dtype, rng, self.options.examples, self.caller.profile.few_shapes)
-        suspect = self.probe.suspects.get((step.op, step.dtype, step.check.contract))
-        return chain([suspect] if suspect else [], step.check.cases(inputs))
+        breach = self.probe.breaches.get((step.op, step.dtype, step.check.contract))
+        return chain([breach.case] if breach else [], step.check.cases(inputs))
 
     def _judge_cases(self, step: Step, cases: Iterable[Case], result: Result) -> None:
-        if step.check.judge is edge_case and self.options.level == "standard":
+        if step.check.is_edge_case and self.options.level == "standard":
             result.status = Status.REPORTED
         declined = []
         for case in cases:
@@ -151,16 +146,16 @@ class Suite:
             if finding.failed:
                 return self._record_failure(step, case, finding, result)
         if declined:
-            result.note = f"declined {len(declined)} of {len(declined) + result.cases} cases: {declined[0]}"
+            tally = f"declined {len(declined)} of {len(declined) + result.cases} cases: {declined[0]}"
+            result.note = result.note or tally
             if not result.cases:
                 result.status = Status.NOT_RUN
 
     def _record_failure(self, step: Step, case: Case, finding: Finding, result: Result) -> None:
-        for pattern, reason in self.known_failures.items():
-            if matches(pattern, step.id):
-                result.status, result.note = Status.KNOWN, reason
-                result.failure = Failure(case, finding, reason)
-                return
+        if reason := self.known_failures.reason_for(step.id):
+            result.status, result.note = Status.KNOWN, reason
+            result.failure = Failure(case, finding, reason)
+            return
         case, finding = shrink(case, finding, partial(step.check.run, self.probe))
         result.status, result.note = Status.FAILED, ""
         result.failure = failure = self._explained(step, case, finding)

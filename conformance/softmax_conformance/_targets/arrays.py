@@ -28,6 +28,8 @@ def require_module(name: str) -> Any:
 
 
 class NumpyArrays:
+    unbreakable: tuple[str, ...] = ()  # contracts that a function on such arrays always keeps
+
     def wrap(self, array: np.ndarray) -> Any:
         """A copy that the target is free to ruin."""
         return array.copy()
@@ -47,11 +49,20 @@ class NumpyArrays:
             raise TargetFault(f"returned an array of {array.dtype}, not of real numbers")
         return array
 
+    def has_changed(self, argument: Any, original: np.ndarray) -> bool:
+        return self.unwrap(argument).tobytes() != original.tobytes()
+
     def precision(self, dtype: np.dtype) -> AbstractContextManager[Any]:
         return nullcontext()
 
     def gradient(self, function: Callable[[Any], Any], x: Any, cotangent: Any) -> Any:
         raise NotImplementedError
+
+
+class Lists(NumpyArrays):
+    """These stay arrays until the call, which takes them one row at a time and rounds the answers."""
+
+    unbreakable = ("dtype",)
 
 
 class JaxArrays(NumpyArrays):
@@ -60,6 +71,9 @@ class JaxArrays(NumpyArrays):
 
     def wrap(self, array: np.ndarray) -> Any:
         return self.jax.device_put(array.copy())
+
+    def has_changed(self, argument: Any, original: np.ndarray) -> bool:
+        return argument.is_deleted()  # JAX arrays are immutable, but `jit` may donate them
 
     def precision(self, dtype: np.dtype) -> AbstractContextManager[Any]:
         return self.jax.enable_x64(True) if dtype == np.float64 else nullcontext()
@@ -84,6 +98,8 @@ class TorchArrays(NumpyArrays):
 
 
 class TensorFlowArrays(NumpyArrays):
+    unbreakable = ("input-unchanged",)
+
     def __init__(self) -> None:
         self.tf = require_module("tensorflow")
 
@@ -102,5 +118,5 @@ ARRAY_KINDS: dict[str, type[NumpyArrays]] = {
     "jax": JaxArrays,
     "torch": TorchArrays,
     "tensorflow": TensorFlowArrays,
-    "list": NumpyArrays,  # `row_by_row` turns these into lists
+    "list": Lists,
 }

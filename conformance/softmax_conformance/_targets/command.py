@@ -36,7 +36,7 @@ def load(spec: Spec) -> Target:
             raise TargetFault(f'printed {shown!r}, not {{"y": [...]}} ({one_line(error)})') from None
         return y.reshape(case.answer_shape) if y.size == np.prod(case.answer_shape) else y
 
-    return spec.function_target(call)
+    return spec.function_target(call, unbreakable=["dtype", "input-unchanged", "output-written"])
 
 
 class Program:

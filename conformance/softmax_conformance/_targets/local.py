@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import reduce
@@ -14,6 +15,8 @@ from .._case import Case
 from .._errors import TargetFault, one_line
 from .arrays import ARRAY_KINDS
 from .target import Function, Online, Profile, Target
+
+HandOver = Callable[[np.ndarray], Any]  # makes an argument for the target, and watches it for changes
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,13 @@ class LocalCaller:
 
     def call(self, case: Case) -> Reply:
         arrays = self.arrays
-        originals = [case.x, *case.extra_arguments]
+        handed_over: list[tuple[Any, np.ndarray]] = []
+
+        def hand_over(original: np.ndarray) -> Any:
+            argument = arrays.wrap(original)
+            handed_over.append((argument, original))
+            return argument
+
         try:
             with (
                 redirect_stdout(io.StringIO()) as printed,
@@ -47,47 +56,47 @@ class LocalCaller:
                 np.errstate(all="ignore"),
                 arrays.precision(case.x.dtype),
             ):
-                arguments = [arrays.wrap(array) for array in originals]
-                y = arrays.unwrap(self._dispatch(case, *arguments))
-                after = [arrays.unwrap(argument) for argument in arguments]
+                y = arrays.unwrap(self._dispatch(case, hand_over))
+                modified = any(arrays.has_changed(*pair) for pair in handed_over)
         except TargetFault:
             raise
         except (Exception, SystemExit) as error:
             raise TargetFault(f"raised {one_line(error)}") from None
-        modified = any(
-            old.astype(new.dtype).tobytes() != new.tobytes()
-            for old, new in zip(originals, after, strict=True)
-        )
         return Reply(y, modified, printed.getvalue())
 
     def close(self) -> None:
         """There is nothing to release."""
 
-    def _dispatch(self, case: Case, x: Any, *extras: Any) -> Any:
-        target, arrays = self.target, self.arrays
+    def _dispatch(self, case: Case, hand_over: HandOver) -> Any:
+        target = self.target
         function = getattr(target, case.op)
-        options = {"axis": case.axis} if target.axis else {}
         if case.op == "online":
-            return self._online(function, case)
+            return self._online(function, case, hand_over)
         if case.op == "sample":
-            drawn = arrays.unwrap(function(arrays.wrap(np.tile(case.x, (case.draws, 1))), case.seed))
-            if drawn.shape != (case.draws * len(case.x),):
-                raise TargetFault(f"returned shape {drawn.shape}, expected one class for each row")
-            return drawn.reshape(case.answer_shape)
+            return self._sample(function, case, hand_over)
+        x, *extras = map(hand_over, [case.x, *case.extra_arguments])
+        options = {"axis": case.axis} if target.axis else {}
         if case.cotangent is not None:
-            cotangent = arrays.wrap(case.cotangent)
+            cotangent = hand_over(case.cotangent)
             if isinstance(target.gradients, str):
-                return arrays.gradient(lambda x: function(x, *extras, **options), x, cotangent)
+                return self.arrays.gradient(lambda x: function(x, *extras, **options), x, cotangent)
             return target.gradients[case.op](x, *extras, cotangent)
         if target.array == "list":
             return _row_by_row(function, case, x, *extras)
         return function(x, *extras, **options)
 
-    def _online(self, online: Online, case: Case) -> np.ndarray:
-        chunks = [self.arrays.wrap(chunk) for chunk in np.split(case.x, case.cuts, axis=-1)]
+    def _online(self, online: Online, case: Case, hand_over: HandOver) -> np.ndarray:
+        chunks = [hand_over(chunk) for chunk in np.split(case.x, case.cuts, axis=-1)]
         state = _merged_state(online, chunks, case.order)
         shares = [self.arrays.unwrap(online.normalize(state, chunk)) for chunk in chunks]
         return np.concatenate(shares, axis=-1)
+
+    def _sample(self, sample: Function, case: Case, hand_over: HandOver) -> np.ndarray:
+        repeated = np.tile(case.x, (case.draws, 1))
+        drawn = self.arrays.unwrap(sample(hand_over(repeated), case.seed))
+        if drawn.shape != (len(repeated),):
+            raise TargetFault(f"returned shape {drawn.shape}, expected one class for each row")
+        return drawn.reshape(case.answer_shape)
 
 
 def _merged_state(online: Online, chunks: list[Any], order: str) -> Any:

@@ -32,7 +32,7 @@ def load(spec: Spec, path: Path, symbol: str) -> Target:
         x[...] = source.array  # so that the caller sees a write through the const pointer
         return result.array
 
-    return spec.function_target(call, fills_buffer=True)
+    return spec.function_target(call, unbreakable=["dtype"])
 
 
 class GuardedArray:

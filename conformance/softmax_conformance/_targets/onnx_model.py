@@ -30,4 +30,5 @@ def load(spec: Spec, path: Path) -> Target:
         # ONNX reductions keep the reduced axis by default.
         return y[:, 0] if spec.op == "logsumexp" and y.shape == (len(x), 1) else y
 
-    return spec.function_target(call, dtypes=(TENSOR_TYPES[logits.type],))
+    dtypes = [TENSOR_TYPES[logits.type]]
+    return spec.function_target(call, dtypes=dtypes, unbreakable=["input-unchanged", "output-written"])

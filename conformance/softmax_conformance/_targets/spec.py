@@ -26,7 +26,8 @@ class Spec:
     def names_python(self) -> bool:
         """Whether the text is `file.py:name` or `package.module:name`."""
         source = self.text.rpartition(":")[0]
-        return bool(source) and not self.command and not LIBRARY_SUFFIXES & set(Path(source).suffixes)
+        is_library = not source.endswith(".py") and LIBRARY_SUFFIXES & set(Path(source).suffixes)
+        return bool(source) and not self.command and not is_library
 
     def function_target(self, function: Function, **fields: Any) -> Target:
         """The target that has this one function."""

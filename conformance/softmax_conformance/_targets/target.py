@@ -11,6 +11,8 @@ from .arrays import ARRAY_KINDS
 
 Function = Callable[..., Any]
 
+JOINT_OPS = (*UNARY_OPS, "masked_softmax")  # a label picks along one axis only
+
 
 @dataclass(frozen=True, kw_only=True)
 class Online:
@@ -38,9 +40,9 @@ class Target:
     dtypes: Collection[str] = ("float32",)
     array: str = "numpy"
     axis: bool = False
-    joint_axes: Collection[str] = (*UNARY_OPS, "masked_softmax")  # whose `axis` may be a tuple
+    joint_axes: Collection[str] = JOINT_OPS  # the ops whose `axis` may be a tuple
     few_shapes: bool = False  # thins the shape sweeps, for code that compiles once per shape
-    fills_buffer: bool = False  # the output arrives prefilled with `UNWRITTEN`
+    unbreakable: Collection[str] = ("output-written",)  # contracts that its kind of target always keeps
     known_failures: Mapping[str, str] = field(default_factory=dict)  # excused at the standard level
 
     def __post_init__(self) -> None:
@@ -49,6 +51,10 @@ class Target:
             raise UsageError(f"dtypes must be a list of one or more names; got {self.dtypes!r}")
         for dtype in self.dtypes:
             require_choice("dtype", dtype, DTYPES)
+        if isinstance(self.joint_axes, str):
+            raise UsageError(f"joint_axes must be a list of ops; got {self.joint_axes!r}")
+        for op in self.joint_axes:
+            require_choice("an op in joint_axes", op, JOINT_OPS)
         if not self.ops:
             raise UsageError(f"a Target needs at least one of {', '.join(OPS)}")
         for op in self.ops:
@@ -80,10 +86,15 @@ class Target:
             "inner axes": self.row_ops if self.axis else (),
             "joint axes": tuple(self.joint_axes) if self.axis else (),
             "gradients": self.gradient_ops,
-            "buffer": self.ops if self.fills_buffer else (),
         }
         return Profile(
-            self.name, self.ops, tuple(self.dtypes), features, self.few_shapes, dict(self.known_failures)
+            name=self.name,
+            ops=self.ops,
+            dtypes=tuple(self.dtypes),
+            features=features,
+            unbreakable=(*self.unbreakable, *ARRAY_KINDS[self.array].unbreakable),
+            few_shapes=self.few_shapes,
+            known_failures=dict(self.known_failures),
         )
 
 
@@ -95,5 +106,6 @@ class Profile:
     ops: tuple[str, ...]
     dtypes: tuple[str, ...]
     features: dict[str, tuple[str, ...]]  # feature -> the ops that have it
+    unbreakable: tuple[str, ...]
     few_shapes: bool
     known_failures: dict[str, str]

@@ -26,9 +26,12 @@ NAMES = (
 def load(name: str) -> Target:
     library, *variant = name.split("-")
     target = import_module(f"{__name__}.{library}_target").build(*variant)
+    return replace(target, name=name, known_failures=known_faults(name))
+
+
+def known_faults(name: str) -> dict[str, str]:
     faults = tomllib.loads(resources.files(__name__).joinpath("known_faults.toml").read_text("utf-8"))
-    known = {"|".join(fault["checks"]): fault["reason"] for fault in faults["fault"] if _has(name, fault)}
-    return replace(target, name=name, known_failures=known)
+    return {"|".join(fault["checks"]): fault["reason"] for fault in faults["fault"] if _has(name, fault)}
 
 
 def _has(name: str, fault: dict[str, Any]) -> bool:
