@@ -16,6 +16,7 @@ from jaxsoftmax._attention import dense, primitive, spans
 from jaxsoftmax._attention.checks import grouped_operands
 from jaxsoftmax._attention.operands import Operands, Result, like_output
 from jaxsoftmax._rows import Implementation, finite, inlined_jit, refined
+from jaxsoftmax._rows.sharded_types import explicit_mesh
 
 _CHECK = Arguments("dot_product_attention")
 
@@ -121,8 +122,7 @@ def _window(size: Any) -> tuple[int, int] | None:
 @inlined_jit(static_argnums=0)
 def _compiled(options: _Options, *arrays: Any) -> Any:
     attention = functools.partial(_attention, options)
-    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays)]
-    if mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None):
+    if mesh := explicit_mesh(arrays):
         # The results are sharded like the query, and the compiler arranges the rest.
         spec = tuple(jax.typeof(arrays[0]).sharding.spec)
         shardings = tuple(jax.NamedSharding(mesh, jax.P(*axes)) for axes in (spec, spec[:-1]))
@@ -167,7 +167,8 @@ def _attend(operands: Operands, implementation: Implementation) -> Result:
     sizes = [*operands.batch, *(lengths[axis] for axis in "kgts")]
     # Blocks cannot be cut from an axis of unknown length.
     divisible = all(isinstance(n, int) for n in lengths.values()) and 0 not in (*sizes, lengths["h"])
-    if not divisible or math.prod(n for n in sizes if isinstance(n, int)) <= _dense_scores():
+    scores = math.prod(n for n in sizes if isinstance(n, int))
+    if not divisible or lengths["s"] == 1 or scores <= _dense_scores():
         return dense.attend(implementation, operands)
     return primitive.attend(implementation, spans.narrowed_by_mask(operands))
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxsoftmax._backends.cpu import pages, registry, simd, target, threads
 from jaxsoftmax._backends.cpu.simd import FLOAT32, INT32, INT64, Value, loop, when
-from jaxsoftmax._backends.cpu.tiles import vectors
+from jaxsoftmax._backends.cpu.vectors import cover
 from jaxsoftmax._backends.cpu.xla_ffi import Frame
 
 _MOST_PARTS = 4
@@ -64,8 +64,7 @@ class Kernel:
     def __init__(self, frame: Frame, width: int):
         self.frame, self.width, self.lanes = frame, width, target.processor().vector_bytes // 4
         self.ids, self.step_number = frame.operand(0), frame.result(0)
-        numbers = (simd.offset(frame.numbers(), i, INT64) for i in range(len(Sizes._fields)))
-        self.sizes = Sizes(*(simd.load(number, INT64) for number in numbers))
+        self.sizes, _ = frame.numbers(Sizes)
 
     def steps(self) -> list[Step]:
         raise NotImplementedError
@@ -102,11 +101,7 @@ class Kernel:
 
     def cover(self, start: simd.Integer, stop: Value) -> Iterator[Span]:
         """Vectors that cover these rows of an array."""
-        first, last = start * self.width, stop * self.width
-        whole = last - (last - first) % self.lanes
-        for position in loop(first, whole, self.lanes):
-            yield Span(position, self.lanes)
-        for position, mask in vectors(whole, last, self.lanes):
+        for position, mask in cover(start * self.width, stop * self.width, self.lanes):
             yield Span(position, self.lanes, mask)
 
     def members(self, start: Value, stop: Value, clear: Value | None = None) -> Iterator[tuple[Span, Span]]:

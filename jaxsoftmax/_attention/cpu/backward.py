@@ -2,11 +2,12 @@
 
 import math
 
-from jaxsoftmax._attention.cpu.matrices import Line, clear, columns, copy, copy_finite, multiply, transpose
-from jaxsoftmax._attention.cpu.task import Span, Task, vectors
+from jaxsoftmax._attention.cpu.matrices import clear, columns, copy, copy_finite, multiply, transpose
+from jaxsoftmax._attention.cpu.task import Span, Task
 from jaxsoftmax._backends.cpu import simd
 from jaxsoftmax._backends.cpu.simd import Value, loop, where
 from jaxsoftmax._backends.cpu.vector_math import exp_nonpositive
+from jaxsoftmax._backends.cpu.vectors import Line, cover
 
 _STRIP_ROWS = 48
 _BLOCK_KEYS = 256
@@ -53,7 +54,7 @@ def _clear_gradients(task: Task) -> None:
     for row in loop(*task.rows):
         clear(task.results["query"][row], task.kernel.features)
         if "bias" in task.results:
-            for column, mask in vectors(task.keys, task.lanes):
+            for column, mask in cover(0, task.keys, task.lanes):
                 task.results["bias"][row].store(column, 0, mask)
     for key in loop(0, task.keys):
         clear(task.results["key"][key], task.kernel.features)
@@ -70,7 +71,7 @@ def _differentiate_softmax(task: Task, row: Value, keys: Span, products: Line, s
         slopes.store(column, where(live, weight * (slopes.load(column) - mean), 0))
     if "bias" in task.results:
         d_bias = task.results["bias"][row]
-        for column, mask in vectors(keys.length, task.lanes):
+        for column, mask in cover(0, keys.length, task.lanes):
             key = keys.start + column
             d_bias.store(key, d_bias.load(key, mask) + slopes.load(column), mask)
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxsoftmax._attention.cpu import backward, forward
-from jaxsoftmax._attention.cpu.task import Access, Kernel, Sizes, Task, read_numbers
+from jaxsoftmax._attention.cpu.task import Access, Kernel, Sizes, Task
 from jaxsoftmax._attention.operands import Adjoint, Operands, map_axes
 from jaxsoftmax._backends.cpu import pages, registry, threads
 from jaxsoftmax._backends.cpu.simd import Value
@@ -91,7 +91,7 @@ def _target_name(kernel: Kernel, is_forward: bool) -> str:
         (forward if is_forward else backward).run(Task(kernel, frame, number))
 
     def main(frame: Frame) -> None:
-        sizes, _ = read_numbers(frame)
+        sizes, _ = frame.numbers(Sizes)
         pages.ask_for_huge_pages(frame.result(0), sizes.result_bytes)
         threads.run_tasks(frame, sizes.tasks, sizes.most_threads, sizes.tasks_per_claim)
 

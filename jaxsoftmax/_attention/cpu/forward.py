@@ -5,12 +5,10 @@ import math
 from jaxsoftmax._attention.cpu.matrices import (
     ROWS_AHEAD,
     Block,
-    Line,
     clear,
     columns,
     copy,
     copy_finite,
-    fold,
     multiply,
     transpose,
 )
@@ -18,6 +16,7 @@ from jaxsoftmax._attention.cpu.task import Span, Task
 from jaxsoftmax._backends.cpu import simd
 from jaxsoftmax._backends.cpu.simd import Value, loop, where
 from jaxsoftmax._backends.cpu.vector_math import exp_nonpositive
+from jaxsoftmax._backends.cpu.vectors import Line, fold
 
 MOST_ROWS = 384
 _STRIP_ROWS = 24

@@ -2,50 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
 
 from jaxsoftmax._backends.cpu import simd, storage
-from jaxsoftmax._backends.cpu.plan import CACHE_LINE
 from jaxsoftmax._backends.cpu.simd import Integer, Value, loop
 from jaxsoftmax._backends.cpu.target import processor
+from jaxsoftmax._backends.cpu.vectors import Line
 
 ROWS_AHEAD = 24
 """How far ahead to fetch keys and values. A head's rows lie too far apart for the processor to foresee."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Line:
-    """One row of a matrix, read and written `lanes` entries at a time."""
-
-    start: Value
-    dtype: np.dtype
-    lanes: int
-
-    def pointer(self, column: Integer) -> Value:
-        return simd.offset(self.start, column, storage.STORED_AS[self.dtype])
-
-    def load(self, column: Integer = 0, mask: Value | None = None) -> Value:
-        stored = simd.load(self.pointer(column), storage.STORED_AS[self.dtype], self.lanes, mask)
-        return storage.decode(stored, self.dtype)
-
-    def scalar(self, column: Integer = 0) -> Value:
-        return simd.load(self.pointer(column), storage.STORED_AS[self.dtype])
-
-    def splat(self, column: Integer = 0) -> Value:
-        return storage.decode(self.scalar(column).splat(self.lanes), self.dtype)
-
-    def prefetch(self, count: int) -> None:
-        read, nearest_cache, data = (simd.constant(n, simd.INT32) for n in (0, 3, 1))
-        for column in range(0, count, CACHE_LINE // self.dtype.itemsize):
-            simd.call("llvm.prefetch.p0", simd.VOID, self.pointer(column), read, nearest_cache, data)
-
-    def store(self, column: Integer, value: Value | float, mask: Value | None = None) -> None:
-        if not isinstance(value, Value):
-            value = simd.constant(value, storage.STORED_AS[self.dtype], self.lanes)
-        simd.store(self.pointer(column), value, mask)
 
 
 class Matrix(Protocol):
@@ -62,7 +30,7 @@ class Block:
 
     @classmethod
     def allocate(cls, rows: int, columns: int, dtype: np.dtype) -> "Block":
-        lanes = processor().vector_bytes // dtype.itemsize
+        lanes = processor().lanes(dtype)
         vectors = -(-columns // lanes)
         # An odd stride spreads a column of a wide block over all the sets of the cache.
         stride = (vectors | 1 if vectors > 4 else vectors) * lanes
@@ -73,8 +41,9 @@ class Block:
 
     def at(self, row: Integer, column: Integer) -> "Block":
         """The part from this row and column on."""
-        start = self.first.pointer(row * self.row_stride + column * self.column_stride)
-        return dataclasses.replace(self, first=dataclasses.replace(self.first, start=start))
+        return dataclasses.replace(
+            self, first=self.first.advanced(row * self.row_stride + column * self.column_stride)
+        )
 
     @property
     def T(self) -> "Block":
@@ -87,14 +56,6 @@ def columns(count: int, lanes: int) -> Iterator[tuple[int, Value | None]]:
     for column in range(0, count, lanes):
         inside = [column + lane < count for lane in range(lanes)]
         yield column, None if all(inside) else simd.constant(inside, simd.BOOL, lanes)
-
-
-def fold(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
-    """Combines a vector's lanes, and gives the result in every lane."""
-    lanes = vector.ir.type.count
-    for bit in range(lanes.bit_length() - 1):
-        vector = combine(vector, simd.shuffle([vector], [lane ^ (1 << bit) for lane in range(lanes)]))
-    return vector
 
 
 def clear(target: Line, count: int) -> None:

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsoftmax._attention.cpu.matrices import Block, Line
+from jaxsoftmax._attention.cpu.matrices import Block
 from jaxsoftmax._backends.cpu import simd, storage
 from jaxsoftmax._backends.cpu.simd import Integer, Value, loop, where
 from jaxsoftmax._backends.cpu.target import processor
-from jaxsoftmax._backends.cpu.tiles import first_lanes
+from jaxsoftmax._backends.cpu.tiles import coordinates
+from jaxsoftmax._backends.cpu.vectors import Line, cover, positions
 from jaxsoftmax._backends.cpu.xla_ffi import Frame
 
 
@@ -54,12 +55,6 @@ class Sizes(NamedTuple):
     """The size of the first result."""
 
 
-def read_numbers(frame: Frame) -> tuple[Sizes, Iterator[Value]]:
-    start = frame.numbers()
-    numbers = (simd.load(simd.offset(start, i, simd.INT64), simd.INT64) for i in itertools.count())
-    return Sizes(*itertools.islice(numbers, len(Sizes._fields))), numbers
-
-
 class Span(NamedTuple):
     start: Value
     stop: Value
@@ -80,30 +75,30 @@ class Array:
 
     def __getitem__(self, row: Integer) -> Line:
         position, member = row // self.access.group, row % self.access.group
-        start = self.first.pointer(position * self.position_stride + member * self.group_stride)
-        return dataclasses.replace(self.first, start=start)
+        return self.first.advanced(position * self.position_stride + member * self.group_stride)
+
+    def load(self, row: Value, column: Value, mask: Value | None) -> Value:
+        return self[row].load(column, mask) if self.access.is_wide else self[row].splat()
 
 
 class Task:
     def __init__(self, kernel: Kernel, frame: Frame, number: Value):
         self.kernel = kernel
-        self.lanes = processor().vector_bytes // kernel.dtype.itemsize
-        sizes, numbers = read_numbers(frame)
+        self.lanes = processor().lanes(kernel.dtype)
+        sizes, numbers = frame.numbers(Sizes)
         number = sizes.tasks - 1 - number  # Causal attention's last rows take longest, so they go first.
-        coordinates: list[Value] = []
-        for extent in reversed(list(itertools.islice(numbers, kernel.outer_rank))):
-            coordinates.insert(0, number % extent)
-            number = number // extent
-        first_row = coordinates[-1] * sizes.part_rows
+        place = coordinates(number, list(itertools.islice(numbers, kernel.outer_rank)))
+        first_row = place[-1] * sizes.part_rows
         self.rows = Span(first_row, simd.lesser(first_row + sizes.part_rows, sizes.rows))
         self.keys = sizes.keys
         scale = sizes.scale_bits.reinterpret(simd.FLOAT64).convert(storage.STORED_AS[kernel.dtype])
         self.scale = scale.splat(self.lanes)
 
         def locate(access: Access, data: Value) -> Array:
-            corner = sum(coordinate * next(numbers) for coordinate in coordinates)
-            start = simd.offset(data, corner, storage.STORED_AS[access.dtype])
-            return Array(access, Line(start, access.dtype, self.lanes), next(numbers), next(numbers))
+            corner = sum(coordinate * next(numbers) for coordinate in place)
+            return Array(
+                access, Line(data, access.dtype, self.lanes).advanced(corner), next(numbers), next(numbers)
+            )
 
         self.operands = {x.name: locate(x, frame.operand(i)) for i, x in enumerate(kernel.operands)}
         self.results = {x.name: locate(x, frame.result(i)) for i, x in enumerate(kernel.results)}
@@ -125,21 +120,17 @@ class Task:
     def scores(self, row: Value, keys: Span, products: Line) -> Iterator[tuple[Value, Value, Value]]:
         """Goes through a row a vector at a time: its column in `products`, its scores, and which are kept."""
         start, stop = ((end - keys.start).convert(simd.INT32).splat(self.lanes) for end in self._span(row))
-        extras = {name: self.operands[name][row] for name in ("bias", "mask") if name in self.operands}
-        lane = simd.constant(range(self.lanes), simd.INT32, self.lanes)
-        for column, inside in vectors(keys.length, self.lanes, masked=bool(extras)):
-            read = {
-                name: line.load(keys.start + column, inside)
-                if self.operands[name].access.is_wide
-                else line.splat()
-                for name, line in extras.items()
-            }
-            position = column.convert(simd.INT32).splat(self.lanes) + lane
+        bias, mask = (self.operands.get(name) for name in ("bias", "mask"))
+        # `products` is padded, so only the caller's arrays need the last vector masked.
+        unmasked = ((column, None) for column in loop(0, keys.length, self.lanes))
+        for column, inside in cover(0, keys.length, self.lanes) if bias or mask else unmasked:
+            position = positions(column, self.lanes)
             score, keep = products.load(column) * self.scale, (position >= start) & (position < stop)
-            if "bias" in read:
-                score, keep = score + read["bias"], keep & read["bias"].differs(-math.inf)
-            if "mask" in read:
-                keep &= read["mask"]
+            if bias:
+                added = bias.load(row, keys.start + column, inside)
+                score, keep = score + added, keep & added.differs(-math.inf)
+            if mask:
+                keep &= mask.load(row, keys.start + column, inside)
             yield column, score, keep
 
     def _span(self, row: Value) -> Span:
@@ -152,16 +143,6 @@ class Task:
             start.value = where(own.length > 0, simd.lesser(own.start, start.value), start.value)
             stop.value = where(own.length > 0, simd.greater(own.stop, stop.value), stop.value)
         return Span(start.value, stop.value)
-
-
-def vectors(count: Value, lanes: int, masked: bool = True) -> Iterator[tuple[Value, Value | None]]:
-    """Covers a row with vectors: where each starts, and if `masked`, the mask of one that is not whole."""
-    whole = count - count % lanes if masked else count
-    for column in loop(0, whole, lanes):
-        yield column, None
-    if masked:
-        with simd.when(whole < count):
-            yield whole, first_lanes(count - whole, lanes)
 
 
 def _runs(span: Span, size: int) -> Iterator[Span]:

@@ -17,7 +17,8 @@ from jaxsoftmax._backends.cpu.plan import (
 from jaxsoftmax._backends.cpu.reductions import Accumulator, Reducer
 from jaxsoftmax._backends.cpu.simd import Integer, Value, loop
 from jaxsoftmax._backends.cpu.sweeps import UNROLL, Sweep
-from jaxsoftmax._backends.cpu.tiles import PREFETCH_DISTANCE, Place, Stream, Tile, first_lanes
+from jaxsoftmax._backends.cpu.tiles import PREFETCH_DISTANCE, Place, Stream, Tile
+from jaxsoftmax._backends.cpu.vectors import first_lanes
 from jaxsoftmax._backends.schedule import REDUCTIONS, Node, ancestors
 
 Stores = Sequence[tuple[Node, Stream]]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxsoftmax._backends.cpu.pages import HUGE_PAGE
-from jaxsoftmax._backends.cpu.target import processor
+from jaxsoftmax._backends.cpu.target import CACHE_LINE, processor
 from jaxsoftmax._backends.interface import RowCall, joint_shape
 from jaxsoftmax._backends.schedule import Schedule, schedule
 
@@ -31,7 +31,6 @@ _LARGEST_CACHED_TILE = 2**21
 _ENTRIES_PER_THREAD = 24_000  # Less work than this is done before a sleeping thread has woken.
 _SMALLEST_CLAIM, _LARGEST_CLAIM = 2**13, 2**17  # Entries that a thread takes at a time.
 STACK_TILE = 2**13
-CACHE_LINE = 64
 
 
 class Layout(enum.Enum):
@@ -142,7 +141,7 @@ def plan(call: RowCall, operands: Sequence[Any]) -> Plan:
     length, rows = dims[row].size, dims[tiled].size
 
     itemsize = call.compute_dtype.itemsize
-    lanes = processor().vector_bytes // itemsize
+    lanes = processor().lanes(call.compute_dtype)
     layout, unrolled, tile_rows = _layout(length, rows, lanes, itemsize, rows_are_contiguous=row > tiled)
     tiles = math.prod(dims[i].size for i in outer) * _ceil_divide(rows, tile_rows)
     tile = tile_rows * length

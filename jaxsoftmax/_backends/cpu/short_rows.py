@@ -7,7 +7,8 @@ from jaxsoftmax._backends.cpu.plan import Kernel
 from jaxsoftmax._backends.cpu.reductions import Reducer
 from jaxsoftmax._backends.cpu.simd import Value
 from jaxsoftmax._backends.cpu.target import processor
-from jaxsoftmax._backends.cpu.tiles import PREFETCH_DISTANCE, Place, Stream, Tile, first_lanes, steps
+from jaxsoftmax._backends.cpu.tiles import PREFETCH_DISTANCE, Place, Stream, Tile
+from jaxsoftmax._backends.cpu.vectors import cover_short, first_lanes
 from jaxsoftmax._backends.schedule import REDUCTIONS, Node, ancestors
 
 _MOST_GROUPS, _MOST_VECTORS = 4, 16  # In a bundle: enough to keep the processor busy.
@@ -16,9 +17,9 @@ _MOST_GROUPS, _MOST_VECTORS = 4, 16  # In a bundle: enough to keep the processor
 def run(kernel: Kernel, tile: Tile) -> None:
     lanes, length = kernel.lanes, kernel.unrolled
     groups = max(1, min(_MOST_GROUPS, _MOST_VECTORS // length)) if processor().has_masks else 1
-    for first, whole in steps(0, tile.rows, groups * lanes):
+    for first, mask in cover_short(0, tile.rows, groups * lanes):
         rows = [first + i * lanes for i in range(groups)]
-        _run_groups(kernel, tile, [_Group(row, None if whole else tile.rows - row, kernel) for row in rows])
+        _run_groups(kernel, tile, [_Group(row, mask and tile.rows - row, kernel) for row in rows])
 
 
 def _run_groups(kernel: Kernel, tile: Tile, groups: Sequence["_Group"]) -> None:

@@ -245,13 +245,8 @@ _ALIGN_1 = constant(1, INT32)
 
 def prefetch(pointer: Value) -> None:
     """A hint, which never faults."""
-    for_reading, keep_close, data_cache = 0, 3, 1
-    call(
-        "llvm.prefetch.p0",
-        VOID,
-        pointer,
-        *(constant(x, INT32) for x in (for_reading, keep_close, data_cache)),
-    )
+    for_reading, keep_close, data_cache = (constant(x, INT32) for x in (0, 3, 1))
+    call("llvm.prefetch.p0", VOID, pointer, for_reading, keep_close, data_cache)
 
 
 def fetch_add(pointer: Value, amount: Integer) -> Value:

@@ -8,7 +8,8 @@ from jaxsoftmax._backends.cpu import simd, storage
 from jaxsoftmax._backends.cpu.plan import Kernel, Layout
 from jaxsoftmax._backends.cpu.reductions import Accumulator, Reducer, Running
 from jaxsoftmax._backends.cpu.simd import Integer, Value, loop
-from jaxsoftmax._backends.cpu.tiles import Place, Stream, first_lanes, vectors
+from jaxsoftmax._backends.cpu.tiles import Place, Stream
+from jaxsoftmax._backends.cpu.vectors import cover_short, first_lanes
 
 UNROLL = 4  # Vectors per step: enough to hide the latency of a compensated sum.
 _ROWS_IN_A_BUNDLE = {1: 4, 2: 2, 3: 2}  # By the number of vectors in a row.
@@ -85,7 +86,7 @@ class Sweep:
         whole = self.stop - (self.stop - self.start) % step
         for entry in loop(self.start, whole, step):
             add([Place(row, entry + i * lanes, lanes, along=True) for i in range(UNROLL)])
-        for entry, mask in vectors(whole, self.stop, lanes):
+        for entry, mask in cover_short(whole, self.stop, lanes):
             add([Place(row, entry, lanes, along=True, mask=mask)])
         return [[accumulator.value] for accumulator in accumulators]
 
@@ -100,7 +101,7 @@ class Sweep:
                 Place(row, 0, lanes).store(stream, value)
 
         def add(entries: Sequence[Value]) -> None:
-            for row, mask in vectors(0, self.rows, lanes):
+            for row, mask in cover_short(0, self.rows, lanes):
                 values = self._reduce_places([Place(row, entry, lanes, mask=mask) for entry in entries])
                 for reducer, state, value in zip(self.reducers, states, values, strict=True):
                     save(row, state, reducer.advance(Running(*map(Place(row, 0, lanes).load, state)), value))

@@ -7,9 +7,12 @@ import os
 from typing import Any
 
 import llvmlite.binding as llvm
+import numpy as np
 from llvmlite import ir
 
 from jaxsoftmax._backends.cpu import simd
+
+CACHE_LINE = 64
 
 _engines: list[Any] = []  # Each owns a kernel's code, which XLA may call at any later time.
 
@@ -18,6 +21,9 @@ _engines: list[Any] = []  # Each owns a kernel's code, which XLA may call at any
 class Processor:
     vector_bytes: int
     converts_float16: bool
+
+    def lanes(self, dtype: np.dtype) -> int:
+        return self.vector_bytes // dtype.itemsize
 
     @property
     def has_masks(self) -> bool:

@@ -5,9 +5,10 @@ import functools
 from jaxsoftmax._backends.cpu import registry, short_rows, simd, threads
 from jaxsoftmax._backends.cpu.pages import ask_for_huge_pages
 from jaxsoftmax._backends.cpu.passes import Passes
-from jaxsoftmax._backends.cpu.plan import CACHE_LINE, Kernel, Layout, Sizes, tile_scratch_bytes
+from jaxsoftmax._backends.cpu.plan import Kernel, Layout, Sizes, tile_scratch_bytes
 from jaxsoftmax._backends.cpu.simd import Value
-from jaxsoftmax._backends.cpu.tiles import Tile, locate, read_sizes
+from jaxsoftmax._backends.cpu.target import CACHE_LINE
+from jaxsoftmax._backends.cpu.tiles import Tile, locate
 from jaxsoftmax._backends.cpu.xla_ffi import Frame
 
 _TILES_PER_THREAD = 4  # With fewer, threads share the segments of a tile rather than wait for each other.
@@ -20,16 +21,14 @@ def target_name(kernel: Kernel) -> str:
 
 
 def _main(kernel: Kernel, frame: Frame) -> None:
-    sizes = read_sizes(frame.numbers())
+    sizes, _ = frame.numbers(Sizes)
     ask_for_huge_pages(frame.result(0), sizes.result_bytes)
     tasks, claim = sizes.tiles, sizes.tiles_per_claim
     if kernel.segmented:
         for tile in simd.loop(0, sizes.tiles):
             simd.store(_scratch(kernel, frame, sizes, tile), simd.constant(0))
-        workers, per_tile = (
-            simd.lesser(frame.thread_count(), sizes.most_threads),
-            sizes.segments * kernel.passes,
-        )
+        workers = simd.lesser(frame.thread_count(), sizes.most_threads)
+        per_tile = sizes.segments * kernel.passes
         enough = (sizes.tiles >= workers * _TILES_PER_THREAD) | (sizes.tiles % workers).equals(0)
         tasks = sizes.tiles * per_tile
         claim = simd.where(enough, per_tile * simd.lesser(claim, sizes.tiles // workers), 1)
@@ -41,12 +40,12 @@ def _tile_task(kernel: Kernel, frame: Frame, number: Value) -> None:
     if kernel.layout == Layout.INTERLEAVED:
         short_rows.run(kernel, tile)
     else:
-        Passes(kernel, read_sizes(frame.numbers()), tile).run()
+        Passes(kernel, frame.numbers(Sizes)[0], tile).run()
 
 
 def _segment_task(kernel: Kernel, frame: Frame, number: Value) -> None:
     """A tile's tasks are numbered pass by pass, and each waits for the passes before its own."""
-    sizes = read_sizes(frame.numbers())
+    sizes, _ = frame.numbers(Sizes)
     step, segment = number // sizes.segments, number % sizes.segments
     tile, only_pass = step // kernel.passes, step % kernel.passes
     # Every other pass runs backwards, and so begins with what is still in cache.
@@ -61,7 +60,7 @@ def _segment_task(kernel: Kernel, frame: Frame, number: Value) -> None:
 def _tile(kernel: Kernel, frame: Frame, number: Value) -> Tile:
     results = len(kernel.schedule.results)
     arrays = [*map(frame.operand, range(len(kernel.arrays) - results)), *map(frame.result, range(results))]
-    return locate(kernel, frame.numbers(), arrays, number)
+    return locate(kernel, frame, arrays, number)
 
 
 def _scratch(kernel: Kernel, frame: Frame, sizes: Sizes, tile: Value) -> Value:

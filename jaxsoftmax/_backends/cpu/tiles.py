@@ -1,14 +1,17 @@
 """Finds a tile's data in memory."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
 from jaxsoftmax._backends.cpu import simd, storage
-from jaxsoftmax._backends.cpu.plan import CACHE_LINE, MAX_TILE_BYTES, Access, Kernel, Layout, Sizes
+from jaxsoftmax._backends.cpu.plan import MAX_TILE_BYTES, Access, Kernel, Layout, Sizes
 from jaxsoftmax._backends.cpu.simd import Integer, Value
-from jaxsoftmax._backends.cpu.target import processor
+from jaxsoftmax._backends.cpu.target import CACHE_LINE
+from jaxsoftmax._backends.cpu.vectors import Line, positions
+from jaxsoftmax._backends.cpu.xla_ffi import Frame
 
 PREFETCH_DISTANCE = 1024  # Entries of a tile.
 
@@ -34,9 +37,10 @@ class Stream:
         size = MAX_TILE_BYTES // kernel.dtype.itemsize * dtype.itemsize
         return cls.per_row(dtype, simd.stack_buffer(size + CACHE_LINE))
 
-    def pointer(self, row: Integer, entry: Integer = 0) -> Value:
-        count = row * self.row_stride + entry * self.entry_stride
-        return simd.offset(self.start, count, storage.STORED_AS[self.access.dtype])
+    def line(self, row: Integer, entry: Integer, lanes: int) -> Line:
+        return Line(self.start, self.access.dtype, lanes).advanced(
+            row * self.row_stride + entry * self.entry_stride
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,30 +55,24 @@ class Place:
     """The lanes that are inside the tile, if not all are."""
 
     def load(self, stream: Stream) -> Value:
-        dtype, pointer = stream.access.dtype, stream.pointer(self.row, self.entry)
-        if stream.access.along if self.along else stream.access.across:
-            return storage.decode(
-                simd.load(pointer, storage.STORED_AS[dtype], self.lanes, self._mask(stream)), dtype
-            )
-        return storage.decode(simd.load(pointer, storage.STORED_AS[dtype]).splat(self.lanes), dtype)
+        line = stream.line(self.row, self.entry, self.lanes)
+        varies = stream.access.along if self.along else stream.access.across
+        return line.load(mask=self._mask(stream)) if varies else line.splat()
 
     def store(self, stream: Stream, value: Value) -> None:
-        simd.store(
-            stream.pointer(self.row, self.entry),
-            storage.encode(value, stream.access.dtype),
-            self._mask(stream),
-        )
+        stream.line(self.row, self.entry, self.lanes).store(0, value, self._mask(stream))
 
     def _mask(self, stream: Stream) -> Value | None:
         return None if stream.padded else self.mask
 
     def prefetch(self, stream: Stream, rows: Integer = 0, entries: Integer = 0) -> None:
-        simd.prefetch(stream.pointer(self.row + rows, self.entry + entries))
+        stream.line(self.row + rows, self.entry + entries, self.lanes).prefetch(1)
 
     @property
     def index(self) -> Value:
-        first = simd.integer(self.entry).convert(simd.INT32).splat(self.lanes)
-        return first + _lane_numbers(self.lanes) if self.along else first
+        if self.along:
+            return positions(self.entry, self.lanes)
+        return simd.integer(self.entry).convert(simd.INT32).splat(self.lanes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,69 +82,30 @@ class Tile:
     """The operands, then the results."""
 
 
-def read_sizes(numbers: Value) -> Sizes:
-    return Sizes(*(_number(numbers, i) for i in range(len(Sizes._fields))))
+def coordinates(number: Value, extents: Sequence[Value]) -> list[Value]:
+    """`np.unravel_index`."""
+    if not extents:
+        return []
+    return [*coordinates(number // extents[-1], extents[:-1]), number % extents[-1]]
 
 
-def locate(kernel: Kernel, numbers: Value, arrays: Sequence[Value], tile: Value) -> Tile:
-    sizes = read_sizes(numbers)
-    rest = (_number(numbers, i) for i in range(len(sizes), 2**31))
-    position = tile
-    coordinates: list[Value] = []
-    if kernel.outer_rank:
-        per_run = (sizes.rows + sizes.tile_rows - 1) // sizes.tile_rows
-        position, outer = tile % per_run, tile // per_run
-        for extent in reversed([next(rest) for _ in range(kernel.outer_rank)]):
-            coordinates.insert(0, outer % extent)
-            outer = outer // extent
+def locate(kernel: Kernel, frame: Frame, arrays: Sequence[Value], tile: Value) -> Tile:
+    sizes, rest = frame.numbers(Sizes)
+    extents = list(itertools.islice(rest, kernel.outer_rank))
+    per_run = (sizes.rows + sizes.tile_rows - 1) // sizes.tile_rows
+    *outer, position = coordinates(tile, [*extents, per_run]) if extents else [tile]
     first_row = position * sizes.tile_rows
 
     streams = []
     for access, array in zip(kernel.arrays, arrays, strict=True):
         entry_stride: Integer = next(rest)
         row_stride: Integer = next(rest)
-        start = first_row * row_stride + sum(coordinate * next(rest) for coordinate in coordinates)
+        start = first_row * row_stride + sum(coordinate * next(rest) for coordinate in outer)
         # Strides that the layout fixes are made constants, which simplifies the addressing.
         if not access.along or kernel.layout != Layout.ACROSS:
             entry_stride = int(access.along)
         if not access.across or not access.along or kernel.layout == Layout.ACROSS:
             row_stride = int(access.across)
-        streams.append(
-            Stream(
-                access, simd.offset(array, start, storage.STORED_AS[access.dtype]), entry_stride, row_stride
-            )
-        )
+        first = simd.offset(array, start, storage.STORED_AS[access.dtype])
+        streams.append(Stream(access, first, entry_stride, row_stride))
     return Tile(simd.lesser(sizes.rows - first_row, sizes.tile_rows), streams)
-
-
-def _number(numbers: Value, position: int) -> Value:
-    return simd.load(simd.offset(numbers, position, simd.INT64), simd.INT64)
-
-
-def _lane_numbers(lanes: int) -> Value:
-    return simd.constant(range(lanes), simd.INT32, lanes)
-
-
-def first_lanes(count: Value, lanes: int) -> Value:
-    """A mask of the first `count` lanes. `count` must fit in 32 bits."""
-    return _lane_numbers(lanes) < count.convert(simd.INT32).splat(lanes)
-
-
-def steps(start: Integer, stop: Value, step: int) -> Iterator[tuple[Value, bool]]:
-    """Covers a short range: where each step starts, and whether it is sure to be whole.
-
-    Where masks cost nothing one loop does it all, which halves the code to compile.
-    """
-    if not processor().has_masks:
-        last_whole = stop - (stop - start) % step
-        for position in simd.loop(start, last_whole, step):
-            yield position, True
-        start = last_whole
-    for position in simd.loop(start, stop, step):
-        yield position, False
-
-
-def vectors(start: Integer, stop: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
-    """Covers a short range with vectors: where each starts, and its mask."""
-    for position, whole in steps(start, stop, lanes):
-        yield position, None if whole else first_lanes(stop - position, lanes)

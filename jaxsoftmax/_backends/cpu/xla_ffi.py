@@ -1,5 +1,7 @@
 """The parts of XLA's C interface (`xla/ffi/api/c_api.h`) that kernels use."""
 
+import itertools
+from collections.abc import Iterator
 from ctypes import Structure, c_int32, c_int64, c_void_p, sizeof
 from typing import Any
 
@@ -101,9 +103,11 @@ class Frame:
     def result(self, position: int) -> Value:
         return _item(Buffer, self._frame["rets"]["rets"], position)["data"]
 
-    def numbers(self) -> Value:
-        """The call's one attribute, an array of int64."""
-        return _item(Array, self._frame["attrs"]["attrs"], 0)["data"]
+    def numbers(self, header: Any) -> tuple[Any, Iterator[Value]]:
+        """The call's one attribute, an array of int64: the named tuple that it starts with, and the rest."""
+        start = _item(Array, self._frame["attrs"]["attrs"], 0)["data"]
+        numbers = (simd.load(simd.offset(start, i, simd.INT64), simd.INT64) for i in itertools.count())
+        return header(*itertools.islice(numbers, len(header._fields))), numbers
 
     def thread_count(self) -> Value:
         """The size of XLA's thread pool, or 1 if it has none."""

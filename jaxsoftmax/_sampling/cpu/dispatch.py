@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +12,10 @@ from jax import Array
 from jax.core import ShapedArray
 
 from jaxsoftmax._backends.cpu import registry, simd, threads
+from jaxsoftmax._backends.cpu.vectors import Line
 from jaxsoftmax._backends.cpu.xla_ffi import Frame
 from jaxsoftmax._backends.interface import RowCall, joint_shape
 from jaxsoftmax._sampling.cpu.kernels import KERNELS
-from jaxsoftmax._sampling.cpu.vectors import Line
 
 _ENTRIES_PER_THREAD = 2**17
 _CLAIM = 2**14  # Entries that a thread takes at a time.
@@ -58,20 +58,13 @@ def run(call: RowCall, operands: Sequence[Array]) -> list[Array]:
 def _target_name(kernel: str, operand_tree: Any, dtypes: tuple[np.dtype, ...]) -> str:
     def task(frame: Frame, row: simd.Value) -> None:
         count = operand_tree.num_leaves
-        sizes, stride = _read_numbers(frame)
+        sizes, strides = frame.numbers(_Sizes)
         arrays = [*map(frame.operand, range(count)), *map(frame.result, range(len(dtypes) - count))]
-        lines = [Line(array, dtypes[i]).advanced(row * stride(i)) for i, array in enumerate(arrays)]
+        lines = [Line(array, dtypes[i], 1).advanced(row * next(strides)) for i, array in enumerate(arrays)]
         KERNELS[kernel](sizes.length, *jax.tree.unflatten(operand_tree, lines[:count]), *lines[count:])
 
     def main(frame: Frame) -> None:
-        sizes, _ = _read_numbers(frame)
+        sizes, _ = frame.numbers(_Sizes)
         threads.run_tasks(frame, sizes.rows, sizes.most_threads, sizes.rows_per_claim)
 
     return registry.register(kernel, main, task)
-
-
-def _read_numbers(frame: Frame) -> tuple[_Sizes, Callable[[int], simd.Value]]:
-    numbers, count = Line(frame.numbers(), np.dtype(np.int64)), len(_Sizes._fields)
-    return _Sizes(*(numbers.advanced(i).load() for i in range(count))), lambda i: numbers.advanced(
-        count + i
-    ).load()

@@ -1,5 +1,6 @@
 """What `search.py` and `draws.py` define in plain JAX, for one row. Arrays arrive as `Line`s."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from operator import add
@@ -10,15 +11,8 @@ import numpy as np
 from jaxsoftmax._backends.cpu import simd, vector_math
 from jaxsoftmax._backends.cpu.simd import FLOAT64, INT32, INT64, Value, Variable, greater, lesser, when, where
 from jaxsoftmax._backends.cpu.target import processor
-from jaxsoftmax._sampling.cpu.vectors import (
-    Line,
-    compress,
-    count_lanes,
-    fold,
-    indices,
-    lane,
-    logit_vectors,
-)
+from jaxsoftmax._backends.cpu.vectors import Line, cover, positions
+from jaxsoftmax._sampling.cpu.lanes import compress, count_lanes, lane, reduce
 from jaxsoftmax._sampling.draws import BLOCK
 
 _STACK_BYTES = 2**16
@@ -27,10 +21,19 @@ _WORTH_GATHERING = 4  # Gathering costs a pass, so it waits until only one entry
 Weigh = Callable[[Value], Value]
 
 
+def _logit_vectors(logits: Any, length: Value, lanes: int) -> Iterator[tuple[Value, Value]]:
+    """Where each vector of a row starts, and its logits: -inf if masked or past the end."""
+    x, keep = (line and dataclasses.replace(line, lanes=lanes) for line in (logits.x, logits.keep))
+    for position, inside in cover(0, length, lanes):
+        values = x.load(position, inside)
+        kept = inside if keep is None else keep.load(position, inside)
+        yield position, values if kept is None else where(kept, values, -math.inf)
+
+
 def _weigher(logits: Any, top: Value, lanes: int) -> Weigh:
     if logits.temperature is None:
         return lambda x: vector_math.exp_nonpositive(x - top.splat(lanes))
-    scale = 1 / logits.temperature.load()
+    scale = 1 / logits.temperature.scalar()
     # `greater` drops the NaN that -inf makes at an infinite temperature.
     return lambda x: vector_math.exp_nonpositive(
         greater((x - top.splat(lanes)) * scale.splat(lanes), -math.inf)
@@ -38,21 +41,21 @@ def _weigher(logits: Any, top: Value, lanes: int) -> Weigh:
 
 
 def block_masses(length: Value, logits: Any, cut: Any, masses: Line) -> None:
-    weigh = _weigher(logits, cut.top.load(), BLOCK)
-    threshold, last_tie = cut.threshold.load().splat(BLOCK), cut.last_tie.load().splat(BLOCK)
-    usable = cut.threshold.load() < math.inf
-    for position, x in logit_vectors(logits.x, logits.keep, length, BLOCK):
-        kept = (x > threshold) | (x.equals(threshold) & (indices(position, BLOCK) <= last_tie))
-        masses.advanced(position // BLOCK).store(where(usable, fold(add, where(kept, weigh(x), 0)), 0))
+    weigh = _weigher(logits, cut.top.scalar(), BLOCK)
+    threshold, last_tie = cut.threshold.scalar().splat(BLOCK), cut.last_tie.scalar().splat(BLOCK)
+    usable = cut.threshold.scalar() < math.inf
+    for position, x in _logit_vectors(logits, length, BLOCK):
+        kept = (x > threshold) | (x.equals(threshold) & (positions(position, BLOCK) <= last_tie))
+        masses.store(position // BLOCK, where(usable, reduce(add, where(kept, weigh(x), 0)), 0))
 
 
 class _Candidates:
     """The logits from `low` to `high`, among which a threshold lies. Once few, they move to the stack."""
 
     def __init__(self, length: Value, logits: Any, dtype: np.dtype):
-        self.lanes = lanes = processor().vector_bytes // dtype.itemsize
+        self.lanes = lanes = processor().lanes(dtype)
         self._length, self._logits = length, logits
-        self._buffer = Line(simd.stack_buffer(_STACK_BYTES + lanes * dtype.itemsize), dtype)
+        self._buffer = Line(simd.stack_buffer(_STACK_BYTES + lanes * dtype.itemsize), dtype, lanes)
         self._extent = Variable(length)  # Of the row, or once less than that, of the buffer.
 
         infinity = simd.constant(math.inf, simd.FLOAT32 if dtype == np.float32 else FLOAT64, lanes)
@@ -62,20 +65,20 @@ class _Candidates:
             high.value = greater(where(x.equals(x), x, math.inf), high.value)
             low.value = where(present, lesser(x, low.value), low.value)
             count.value += present.convert(INT32)
-        self.top = fold(greater, high.value)
-        self.low, self.high = Variable(fold(lesser, low.value)), Variable(self.top)
-        self.count = Variable(fold(add, count.value))
+        self.top = reduce(greater, high.value)
+        self.low, self.high = Variable(reduce(lesser, low.value)), Variable(self.top)
+        self.count = Variable(reduce(add, count.value))
         self.passed = Variable(simd.constant(0, INT32))  # How many logits are above `high`.
 
     def whole_row(self) -> Iterator[tuple[Value, Value]]:
-        return logit_vectors(self._logits.x, self._logits.keep, self._length, self.lanes)
+        return _logit_vectors(self._logits, self._length, self.lanes)
 
     def _vectors(self) -> Iterator[Value]:
         with when(self._extent.value.equals(self._length)):
             yield from (x for _, x in self.whole_row())
         with when(self._extent.value < self._length):
             for position in simd.loop(0, self._extent.value, self.lanes):
-                yield self._buffer.advanced(position).load(self.lanes)
+                yield self._buffer.load(position)
 
     def gather_if_few(self) -> None:
         count = self.count.value.convert(INT64)
@@ -85,10 +88,10 @@ class _Candidates:
             filled = Variable(simd.constant(0))
             for x in self._vectors():
                 inside = (x >= low) & (x <= high)
-                self._buffer.advanced(filled.value).store(compress(x, inside))
+                self._buffer.store(filled.value, compress(x, inside))
                 # The bound holds even if a caller changes the logits during the call.
                 filled.value = lesser(filled.value + count_lanes(inside).convert(INT64), count)
-            self._buffer.advanced(filled.value).store(low.like(-math.inf))
+            self._buffer.store(filled.value, -math.inf)
             self._extent.value = filled.value
 
     def split(self, pivot: Value, weigh: Weigh | None) -> tuple[Value, Value, Value, Value]:
@@ -104,9 +107,9 @@ class _Candidates:
                 mass.value += where(counts, weigh(x), 0).convert(FLOAT64)
             below.value = where(is_above, below.value, greater(x, below.value))
             above.value = where(is_above, lesser(x, above.value), above.value)
-        number = fold(add, count.value)
-        total = number.convert(FLOAT64) if weigh is None else fold(add, mass.value)
-        return number, total, fold(greater, below.value), fold(lesser, above.value)
+        number = reduce(add, count.value)
+        total = number.convert(FLOAT64) if weigh is None else reduce(add, mass.value)
+        return number, total, reduce(greater, below.value), reduce(lesser, above.value)
 
     def narrow(self, goal: Value, weigh: Weigh | None) -> Value:
         """Bisects down to the logit at which the mass from the top reaches `goal`. Gives the mass above."""
@@ -136,7 +139,7 @@ class _Candidates:
             ties = count_lanes(x.equals(threshold))
             with when((left.value > 0) & (left.value <= ties)):
                 index.value = lane(
-                    compress(indices(position, self.lanes), x.equals(threshold)), left.value - 1
+                    compress(positions(position, self.lanes), x.equals(threshold)), left.value - 1
                 )
             left.value -= ties
         return index.value
@@ -153,22 +156,22 @@ def search(
 ) -> None:
     row = _Candidates(length, logits, top.dtype)
     usable = (row.top > -math.inf) & (row.top < math.inf)
-    top.store(where(usable, row.top, 0))
-    threshold.store(row.top.like(math.inf))
-    last_tie.store((length - 1).convert(INT32))
+    top.store(0, where(usable, row.top, 0))
+    threshold.store(0, row.top.like(math.inf))
+    last_tie.store(0, (length - 1).convert(INT32))
     with when(usable):
         spare = Variable(simd.constant(0, INT32))  # How many of the logits that equal `low` are not kept.
         if top_k is not None:
-            k = top_k.load()
+            k = top_k.scalar()
             with when((k > 0) & (k < row.count.value)):
                 row.narrow(k.convert(FLOAT64), None)
                 spare.value = row.passed.value + row.count.value - k
         if top_p is not None:
-            with when(top_p.load() < 1):
+            with when(top_p.scalar() < 1):
                 spare.value = _apply_top_p(row, top_p, _weigher(logits, row.top, row.lanes), spare.value)
-        threshold.store(row.low.value)
+        threshold.store(0, row.low.value)
         with when(spare.value > 0):
-            last_tie.store(row.index_of_tie(row.count.value - spare.value))
+            last_tie.store(0, row.index_of_tie(row.count.value - spare.value))
 
 
 def _apply_top_p(row: _Candidates, top_p: Line, weigh: Weigh, spare: Value) -> Value:
@@ -182,7 +185,7 @@ def _apply_top_p(row: _Candidates, top_p: Line, weigh: Weigh, spare: Value) -> V
     row.gather_if_few()
     count, mass, _, _ = row.split(floor, weigh)
     total = mass + (row.count.value - count - spare).convert(FLOAT64) * weight_at_low()
-    goal = top_p.load().convert(FLOAT64) * total
+    goal = top_p.scalar().convert(FLOAT64) * total
     mass_passed = row.narrow(goal, weigh)
     needed = (goal - mass_passed) * (1 - float(np.finfo(top_p.dtype).epsneg)) / weight_at_low()
     unneeded = row.count.value.convert(FLOAT64) - greater(needed, 1)
