@@ -62,6 +62,18 @@ def test_long_sums_and_many_tiles(name, shape, axis, implementation, rng):
         assert_accurate(name, ours(name, implementation)(x, axis), x, axis)
 
 
+@pytest.mark.parametrize(("length", "width"), [(3, 2), (21, 3), (5, 7), (300, 8), (9_001, 14)])
+def test_a_middle_axis_before_a_narrow_one(length, width, dtype, implementation, rng):
+    def in_blocks(rows):
+        return np.resize(rows, (37, width, length)).swapaxes(1, 2)
+
+    x, keep = map(in_blocks, hard_rows(length, dtype, rng))
+    assert_accurate("softmax", js.softmax(x, 1, keep, implementation=implementation), x, 1, keep)
+    assert_accurate(
+        "logsumexp", js.logsumexp(x, 1, where=keep[:1], implementation=implementation), x, 1, keep[:1]
+    )
+
+
 @st.composite
 def shapes_axes_and_masks(draw):
     shape = draw(st.lists(st.sampled_from([1, 2, 3, 5, 8, 16, 17, 33, 130]), min_size=1, max_size=4))

@@ -48,7 +48,7 @@ def fuse(
         )
     if joint_shape(arrays) != shape or cpu.obstacle(fused, arrays):
         return None
-    if cpu.rows_in_step(fused, arrays) < cpu.rows_in_step(call, given):
+    if cpu.is_fragmented(fused, arrays):
         return None
     if call.spent is not None and not call.reduces:
         for x in sources(made[call.spent]):

@@ -26,8 +26,10 @@ _DTYPES = {
     "f32": np.dtype(np.float32),
     "f64": np.dtype(np.float64),
 }
+_ARGUMENT = "argument"
 # XLA writes the results of these to memory, whatever uses them.
 _STORED = {"constant", "convolution", "custom_call", "dot_general", "scatter", "while"}
+_OFTEN_KEPT = {"constant", "custom_call", "optimization_barrier", "while"}
 _MOVES_DATA = {"dynamic_slice", "reshape", "slice", "transpose"}
 _MOST_STEPS = 12  # Each is repeated in every pass over the row.
 
@@ -42,8 +44,7 @@ class Source(NamedTuple):
 
     @property
     def is_temporary(self) -> bool:
-        """False for an argument, a constant, and what is often kept: the result of a kernel or a loop."""
-        return _name(_maker(_before(self.value, {"reshape"}))) not in ("", "constant", "custom_call", "while")
+        return _name(_maker(_before(self.value, {"reshape"}))) not in (_ARGUMENT, *_OFTEN_KEPT)
 
 
 class Step(NamedTuple):
@@ -145,7 +146,7 @@ def _maker(value: Any) -> Any:
 
 
 def _name(operation: Any) -> str:
-    return "" if operation is None else operation.name.removeprefix("stablehlo.")
+    return _ARGUMENT if operation is None else operation.name.removeprefix("stablehlo.")
 
 
 def _before(value: Any, names: set[str]) -> Any:
@@ -155,4 +156,4 @@ def _before(value: Any, names: set[str]) -> Any:
 
 
 def _is_stored(value: Any) -> bool:
-    return _name(_maker(_before(value, _MOVES_DATA))) in ("", *_STORED)
+    return _name(_maker(_before(value, _MOVES_DATA))) in (_ARGUMENT, *_STORED)

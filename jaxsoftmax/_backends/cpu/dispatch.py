@@ -12,12 +12,13 @@ from jax import Array
 from jax.core import ShapedArray
 
 from jaxsoftmax._backends.cpu import elementwise, registry, tasks
-from jaxsoftmax._backends.cpu.plan import Sizes, dimensions, plan
+from jaxsoftmax._backends.cpu.plan import Plan, dimensions, plan
 from jaxsoftmax._backends.interface import RowCall, joint_shape
 from jaxsoftmax._backends.schedule import ancestors, schedule
 
 _FEWEST_ENTRIES = 32  # XLA can merge smaller calls into the code around them, which a kernel prevents.
 _LONG_FORMULA = 180  # Operations. XLA would hand even a few entries of so much work to another thread.
+_SMALLEST_TILE = 128  # Entries. With fewer, expanding a broadcast operand costs less than starting each tile.
 
 
 def is_faster(call: RowCall, operands: Sequence[ShapedArray]) -> bool:
@@ -35,41 +36,49 @@ def obstacle(call: RowCall, operands: Sequence[Any]) -> str | None:
     return f"CPU kernels cannot compute {', '.join(sorted(missing))}" if missing else None
 
 
-def rows_in_step(call: RowCall, operands: Sequence[Any]) -> int:
-    """How many rows share each vector of per-row values. Broadcast operands can cut rows into short runs."""
-    if _needs_copies(call, operands):
-        return 0
-    kernel, numbers, _ = plan(call, operands)
-    return min(Sizes(*numbers[: len(Sizes._fields)]).tile_rows, kernel.lanes)
+def is_fragmented(call: RowCall, operands: Sequence[Any]) -> bool:
+    """Whether broadcast operands or scattered axes would leave a kernel only short runs to work on."""
+    return _has_scattered_rows(call, operands) or _has_tiny_tiles(plan(call, operands))
 
 
-def _needs_copies(call: RowCall, operands: Sequence[Any]) -> bool:
+def _has_scattered_rows(call: RowCall, operands: Sequence[Any]) -> bool:
     return sum(d.in_row for d in dimensions(call, [x.shape for x in operands])) > 1
 
 
+def _has_tiny_tiles(planned: Plan) -> bool:
+    kernel, sizes, _ = planned
+    entries = sizes.rows * sizes.length
+    return kernel.outer_rank > 0 and sizes.rows < kernel.lanes and entries < _SMALLEST_TILE
+
+
 def run(call: RowCall, operands: Sequence[Array]) -> list[Array]:
-    if _needs_copies(call, operands):
+    if _has_scattered_rows(call, operands):
         return _run_on_copies(call, operands)
-    kernel, numbers, scratch_bytes = plan(call, operands)
-    shape = call.result_shape(joint_shape(operands))
-    results = [jax.ShapeDtypeStruct(shape, dtype) for dtype in call.result_dtypes]
-    scratch = [jax.ShapeDtypeStruct((scratch_bytes // 4,), np.int32)] if scratch_bytes else []
+    shape = joint_shape(operands)
+    if _has_tiny_tiles(plan(call, operands)):
+        batch_axes = [axis for axis in range(len(shape)) if axis not in call.axes]
+        operands = [_whole_over(batch_axes, shape, x) for x in operands]
+    planned = plan(call, operands)
+    results = [jax.ShapeDtypeStruct(call.result_shape(shape), dtype) for dtype in call.result_dtypes]
+    scratch = [jax.ShapeDtypeStruct((planned.scratch_bytes // 4,), np.int32)] if planned.scratch_bytes else []
     aliases = {} if call.overwritten is None else {call.overwritten: 0}
-    function = jax.ffi.ffi_call(tasks.target_name(kernel), results + scratch, input_output_aliases=aliases)
-    return list(function(*operands, numbers=numbers))[: len(results)]
+    function = jax.ffi.ffi_call(
+        tasks.target_name(planned.kernel), results + scratch, input_output_aliases=aliases
+    )
+    return list(function(*operands, numbers=planned.numbers))[: len(results)]
+
+
+def _whole_over(axes: Sequence[int], shape: tuple[int, ...], x: Array) -> Array:
+    """`x`, broadcast over all of `axes` if it varies over any. They then merge into one dimension."""
+    if all(x.shape[axis] == 1 for axis in axes):
+        return x
+    return jnp.broadcast_to(x, [shape[axis] if axis in axes else size for axis, size in enumerate(x.shape)])
 
 
 def _run_on_copies(call: RowCall, operands: Sequence[Array]) -> list[Array]:
     """For joint axes that are not neighbours, or that an operand is broadcast over only in part."""
     shape = joint_shape(operands)
     together = tuple(range(call.axes[-1] + 1 - len(call.axes), call.axes[-1] + 1))
-
-    def gathered(x: Array) -> Array:
-        if any(x.shape[axis] > 1 for axis in call.axes):
-            x = jnp.broadcast_to(
-                x, [shape[axis] if axis in call.axes else size for axis, size in enumerate(x.shape)]
-            )
-        return jnp.moveaxis(x, call.axes, together)
-
-    results = run(dataclasses.replace(call, axes=together), [gathered(x) for x in operands])
+    gathered = [jnp.moveaxis(_whole_over(call.axes, shape, x), call.axes, together) for x in operands]
+    results = run(dataclasses.replace(call, axes=together), gathered)
     return [jnp.moveaxis(result, together, call.axes) for result in results]

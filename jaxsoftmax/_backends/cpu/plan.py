@@ -8,6 +8,7 @@ import dataclasses
 import enum
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ MAX_TILE_BYTES = 4096
 
 _LONGEST_INTERLEAVED = 12
 _MOST_UNROLLED_VECTORS = 8
-_ALONG_TILE = 4096  # Entries; its input and output stay in the first-level cache.
+_SMALL_TILE = 4096  # Entries; its input and output stay in the first-level cache.
 _SEGMENT = 2**15  # Entries that are worth a task of their own.
 _SHORTEST_SEGMENT = 128  # Keeps partial results far smaller than the input.
 _MOST_SEGMENTS = 64
@@ -74,6 +75,11 @@ class Kernel:
     """How many batch dimensions there are besides the one that tiles run along."""
     unrolled: int
     """How many vectors make a row, if few enough to need no loop. Otherwise 0."""
+    width: int
+    """If rows lie side by side in blocks that fit in a vector, how many make a block. Otherwise 0.
+
+    A vector then holds as many blocks as fit, and its spare lanes count as rows that are never stored.
+    """
     segmented: bool
     """Whether rows are cut into segments that threads can share."""
     reach: Reach
@@ -90,7 +96,7 @@ class Kernel:
 
 
 class Sizes(NamedTuple):
-    """What a kernel reads at run time. The outer dimensions and each array's strides follow it."""
+    """What a kernel reads at run time."""
 
     length: Any
     rows: Any
@@ -106,8 +112,13 @@ class Sizes(NamedTuple):
 
 class Plan(NamedTuple):
     kernel: Kernel
+    sizes: Sizes
     numbers: np.ndarray
-    scratch_bytes: int
+    """`sizes`, then the outer dimensions and each array's strides."""
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.sizes.tiles * tile_scratch_bytes(self.kernel, self.sizes) if self.kernel.segmented else 0
 
 
 class Dimension(NamedTuple):
@@ -138,53 +149,61 @@ def plan(call: RowCall, operands: Sequence[Any]) -> Plan:
         dims.append(Dimension(1, True, absent))
     (row,) = (i for i, d in enumerate(dims) if d.in_row)
     *outer, tiled = (i for i, d in enumerate(dims) if not d.in_row)
-    length, rows = dims[row].size, dims[tiled].size
+    length, rows, across = dims[row].size, dims[tiled].size, dims[tiled].varies
 
-    itemsize = call.compute_dtype.itemsize
-    lanes = processor().lanes(call.compute_dtype)
+    itemsize, lanes = call.compute_dtype.itemsize, processor().lanes(call.compute_dtype)
     layout, unrolled, tile_rows = _layout(length, rows, lanes, itemsize, rows_are_contiguous=row > tiled)
+    width = 0
+    if (
+        layout == Layout.ACROSS
+        and rows <= lanes
+        and outer
+        and all(map(operator.le, dims[outer[-1]].varies, across))
+    ):
+        width, tiled = rows, outer.pop()
+        vectors, blocks_left = divmod(dims[tiled].size, lanes // width)
+        rows = vectors * lanes + blocks_left * width
+        tile_rows = min(max(_SMALL_TILE // (length * lanes), 1) * lanes, MAX_TILE_BYTES // itemsize, rows)
+
     tiles = math.prod(dims[i].size for i in outer) * _ceil_divide(rows, tile_rows)
     tile = tile_rows * length
     segment_length = round_up(_ceil_divide(length, _segments(layout, length, tile, tiles)), 4 * lanes)
-    segments = _ceil_divide(length, segment_length)
-
     result_bytes = math.prod(shapes[-1]) * dtypes[-1].itemsize
     claim = min(max(math.prod(shape) // 32, _SMALLEST_CLAIM), _LARGEST_CLAIM)
     if result_bytes >= 8 * HUGE_PAGE:  # Threads that fault in the same huge page would each clear it.
         claim = HUGE_PAGE // dtypes[-1].itemsize
-    most_threads = max(1, math.prod(shape) // _ENTRIES_PER_THREAD)
     sizes = Sizes(
-        length,
-        rows,
-        tile_rows,
-        tiles,
-        segment_length,
-        segments,
-        max(1, claim // tile),
-        most_threads,
-        result_bytes,
+        length=length,
+        rows=rows,
+        tile_rows=tile_rows,
+        tiles=tiles,
+        segment_length=segment_length,
+        segments=_ceil_divide(length, segment_length),
+        tiles_per_claim=max(1, claim // tile),
+        most_threads=max(1, math.prod(shape) // _ENTRIES_PER_THREAD),
+        result_bytes=result_bytes,
     )
     reach = Reach.CACHE if tile <= _LARGEST_CACHED_TILE else Reach.MEMORY
     if layout == Layout.ALONG and tile_rows * round_up(length, lanes) <= STACK_TILE:
         reach = Reach.STACK
     kernel = Kernel(
-        call.name,
-        schedule(call, operands),
-        call.reduces,
-        call.precise,
-        call.compute_dtype,
-        lanes,
-        layout,
-        tuple(map(Access, dtypes, dims[row].varies, dims[tiled].varies)),
-        len(outer),
-        unrolled,
-        segmented=segments > 1,
+        name=call.name,
+        schedule=schedule(call, operands),
+        reduces=call.reduces,
+        precise=call.precise,
+        dtype=call.compute_dtype,
+        lanes=lanes,
+        layout=layout,
+        arrays=tuple(map(Access, dtypes, dims[row].varies, across)),
+        outer_rank=len(outer),
+        unrolled=unrolled,
+        width=width,
+        segmented=sizes.segments > 1,
         reach=reach,
         in_place=call.overwritten is not None,
     )
     strides = [_stride(dims, i, array) for array in range(len(shapes)) for i in (row, tiled, *outer)]
-    numbers = np.array([*sizes, *(dims[i].size for i in outer), *strides], np.int64)
-    return Plan(kernel, numbers, tiles * tile_scratch_bytes(kernel, sizes) if kernel.segmented else 0)
+    return Plan(kernel, sizes, np.array([*sizes, *(dims[i].size for i in outer), *strides], np.int64))
 
 
 def _layout(
@@ -199,7 +218,7 @@ def _layout(
     if length <= _LONGEST_INTERLEAVED and length < lanes:
         return Layout.INTERLEAVED, length, min(most_rows, rows)
     vectors = _ceil_divide(length, lanes)
-    fitting = max(_ALONG_TILE // length, 1)
+    fitting = max(_SMALL_TILE // length, 1)
     return (
         Layout.ALONG,
         vectors * (vectors <= _MOST_UNROLLED_VECTORS),

@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,8 @@ class Stream:
     start: Value
     entry_stride: Integer
     row_stride: Integer
+    width: int = 0
+    """As in `Kernel`. If it is not 0, `row_stride` is the distance between blocks."""
     padded: bool = False
     """Whether it is scratch memory that ends on a whole vector, and so needs no masks."""
 
@@ -55,18 +58,34 @@ class Place:
     """The lanes that are inside the tile, if not all are."""
 
     def load(self, stream: Stream) -> Value:
-        line = stream.line(self.row, self.entry, self.lanes)
-        varies = stream.access.along if self.along else stream.access.across
-        return line.load(mask=self._mask(stream)) if varies else line.splat()
+        (line, mask), *others = self._pieces(stream)
+        if not (stream.access.along if self.along else stream.access.across):
+            return line.splat()
+        value = line.load(0, mask)
+        for line, mask in others:
+            value = simd.where(mask, line.load(0, mask), value)
+        return value
 
     def store(self, stream: Stream, value: Value) -> None:
-        stream.line(self.row, self.entry, self.lanes).store(0, value, self._mask(stream))
-
-    def _mask(self, stream: Stream) -> Value | None:
-        return None if stream.padded else self.mask
+        for line, mask in self._pieces(stream):
+            line.store(0, value, mask)
 
     def prefetch(self, stream: Stream, rows: Integer = 0, entries: Integer = 0) -> None:
-        stream.line(self.row + rows, self.entry + entries, self.lanes).prefetch(1)
+        if not stream.width:  # Narrow blocks lie end to end, which the processor foresees.
+            stream.line(self.row + rows, self.entry + entries, self.lanes).prefetch(1)
+
+    def _pieces(self, stream: Stream) -> Iterator[tuple[Line, Any]]:
+        """Each run of memory that the vector covers, placed to meet its own lanes, and their mask."""
+        if not stream.width:
+            yield stream.line(self.row, self.entry, self.lanes), None if stream.padded else self.mask
+            return
+        first = _first_block(self.row, self.lanes, stream.width)
+        for block in range(self.lanes // stream.width):
+            own = simd.constant(
+                [lane // stream.width == block for lane in range(self.lanes)], simd.BOOL, self.lanes
+            )
+            line = stream.line(first + block, self.entry, self.lanes).advanced(-block * stream.width)
+            yield line, own if self.mask is None else own & self.mask
 
     @property
     def index(self) -> Value:
@@ -82,6 +101,10 @@ class Tile:
     """The operands, then the results."""
 
 
+def _first_block(row: Integer, lanes: int, width: int) -> Integer:
+    return row // lanes * (lanes // width)
+
+
 def coordinates(number: Value, extents: Sequence[Value]) -> list[Value]:
     """`np.unravel_index`."""
     if not extents:
@@ -95,17 +118,19 @@ def locate(kernel: Kernel, frame: Frame, arrays: Sequence[Value], tile: Value) -
     per_run = (sizes.rows + sizes.tile_rows - 1) // sizes.tile_rows
     *outer, position = coordinates(tile, [*extents, per_run]) if extents else [tile]
     first_row = position * sizes.tile_rows
+    first_step = _first_block(first_row, kernel.lanes, kernel.width) if kernel.width else first_row
 
     streams = []
     for access, array in zip(kernel.arrays, arrays, strict=True):
         entry_stride: Integer = next(rest)
         row_stride: Integer = next(rest)
-        start = first_row * row_stride + sum(coordinate * next(rest) for coordinate in outer)
+        start = first_step * row_stride + sum(coordinate * next(rest) for coordinate in outer)
         # Strides that the layout fixes are made constants, which simplifies the addressing.
         if not access.along or kernel.layout != Layout.ACROSS:
             entry_stride = int(access.along)
-        if not access.across or not access.along or kernel.layout == Layout.ACROSS:
+        width = kernel.width * access.across
+        if not width and (not access.across or not access.along or kernel.layout == Layout.ACROSS):
             row_stride = int(access.across)
         first = simd.offset(array, start, storage.STORED_AS[access.dtype])
-        streams.append(Stream(access, first, entry_stride, row_stride))
+        streams.append(Stream(access, first, entry_stride, row_stride, width))
     return Tile(simd.lesser(sizes.rows - first_row, sizes.tile_rows), streams)
