@@ -27,7 +27,7 @@ def check(target: Checkable, **options: Any) -> Report:
         options: The command's options, by the same names. `op`, `dtype`, `array`, `axis` and `autodiff`
             say how to call the target, and `command=True` says that it is a program. `level`, `seed`,
             `examples`, `timeout`, `only` (a list), `fail_fast`, `known_failures` (a dict) and
-            `failures_dir` (by default no files are written) control the run.
+            `failures_dir` (by default no replay files are written) control the run.
     """
     suite = _suite(target, **options)
     with closing(suite.caller):

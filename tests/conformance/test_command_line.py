@@ -19,7 +19,7 @@ def test_a_default_check_passes_without_jax_and_leaves_no_files(write_module, tm
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert "mine.py:right conforms" in done.stdout
-    assert ("pip install tensorflow-cpu" in done.stdout) == (find_spec("tensorflow") is None)
+    assert ("jaxsoftmax[tensorflow]" in done.stdout) == (find_spec("tensorflow") is None)
     assert not (trap / "imported").exists()
     assert os.listdir() == ["mine.py"]
 

@@ -11,7 +11,8 @@ import numpy as np
 from .._errors import TargetFault, UsageError
 from .._formats import DTYPES
 
-PACKAGES = {"tensorflow": "tensorflow-cpu"}
+# The extra picks the build for this machine, and a NumPy that TensorFlow can import.
+PACKAGES = {"tensorflow": '"jaxsoftmax[tensorflow]"'}
 
 
 def install_hint(module: str) -> str:
