@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxsoftmax._backends import gpu
+from jaxsoftmax._backends.gpu import dispatch
 from jaxsoftmax._rows import Rows
 
-needs_mosaic = pytest.mark.skipif(jax.__version_info__ < gpu.OLDEST_JAX, reason="needs a newer Mosaic GPU")
+needs_mosaic = pytest.mark.skipif(
+    jax.__version_info__ < dispatch.OLDEST_JAX, reason="needs a newer Mosaic GPU"
+)
 
 
 def _every_operation(row, x, label, flag):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxsoftmax as js
-from jaxsoftmax._backends import gpu
+from jaxsoftmax._backends.gpu import dispatch
 from jaxsoftmax._rows import primitive
 from tests import reference, test_accuracy, test_derivatives
 from tests.gpu import checks
@@ -25,7 +25,7 @@ def plans(monkeypatch):
     def run(*operands, call, transpose):
         if call.implementation != "kernel":
             return compiled(*operands, call=call, transpose=transpose)
-        assert gpu.call_obstacle(call, operands) is None
+        assert dispatch.call_obstacle(call, operands) is None
         results, plan = interpreter.run(call, operands)
         used.append(plan)
         return results

@@ -1,11 +1,12 @@
 """Lowers for cuda, which needs no card. This is what runs `hopper.py` where there is none."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import pytest
 
 import jaxsoftmax as js
-from jaxsoftmax._backends import gpu
 from tests.gpu import checks
 from tests.operations import each_name, ours, scalar_loss
 
@@ -17,9 +18,18 @@ def lowered(function, *types):
     return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
 
 
+def install_card(monkeypatch, capability):
+    card, local_devices = SimpleNamespace(compute_capability=capability), jax.local_devices
+    monkeypatch.setattr(
+        jax,
+        "local_devices",
+        lambda backend=None: [card] if backend == "cuda" else local_devices(backend=backend),
+    )
+
+
 @pytest.fixture
 def hopper(monkeypatch):
-    monkeypatch.setattr(gpu, "compute_capabilities", lambda: {"9.0"})
+    install_card(monkeypatch, "9.0")
 
 
 @checks.needs_mosaic
@@ -38,7 +48,7 @@ def test_every_operation(hopper):
 
 
 def test_another_card_or_an_older_jax_gets_plain_jax(monkeypatch):
-    monkeypatch.setattr(gpu, "compute_capabilities", lambda: {"8.0"})
+    install_card(monkeypatch, "8.0")
     logits = ((1024, 131_072), "float32")
     assert KERNEL not in lowered(js.softmax, logits)
     with pytest.raises(ValueError, match=r"GPU kernels need (a Hopper card|jax 0\.11\.2)"):

@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, math, vector
 
-from jaxsoftmax._backends.gpu.machine import Address, Ref, in_registers
+from jaxsoftmax._backends.gpu.machine import Address, Ref, in_memory, in_registers
 from jaxsoftmax._backends.gpu.plan import Plan
 
 _WARPGROUP = 128
@@ -214,7 +214,7 @@ def _pointer(place: _Place, memref: ir.Value, *indices: mgpu.FragmentedArray) ->
 
 
 def _stored_type(ref: Ref) -> ir.Type:
-    return utils.dtype_to_ir_type(jnp.uint8 if ref.dtype == jnp.bool_ else ref.dtype)
+    return utils.dtype_to_ir_type(in_memory(ref.dtype))
 
 
 def _constant(number: int) -> ir.Value:

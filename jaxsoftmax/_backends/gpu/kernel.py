@@ -8,18 +8,18 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
 
 from jaxsoftmax._backends.gpu import partials
 from jaxsoftmax._backends.gpu.arithmetic import Arithmetic, convert
 from jaxsoftmax._backends.gpu.layout import Layout, View, are_adjacent, result_types
-from jaxsoftmax._backends.gpu.machine import Machine, Ref, in_registers
+from jaxsoftmax._backends.gpu.machine import Machine, Ref, in_memory, in_registers
+from jaxsoftmax._backends.gpu.mailboxes import Mailboxes
 from jaxsoftmax._backends.gpu.partials import Partial
 from jaxsoftmax._backends.gpu.plan import Card, plan
 from jaxsoftmax._backends.gpu.share import Piece, Share
-from jaxsoftmax._backends.gpu.team import Mailboxes, Team
+from jaxsoftmax._backends.gpu.team import Team
 from jaxsoftmax._backends.interface import RowCall, joint_shape
 from jaxsoftmax._backends.schedule import REDUCTIONS, Node, Schedule, ancestors, schedule
 
@@ -43,6 +43,7 @@ def _launch(
     types = result_types(call, layout.shape)
     operand_views, result_views = [layout.view(x) for x in operands], [layout.view(x) for x in types]
     chosen = plan(card, layout, operands, types)
+    mailboxes = Mailboxes(chosen, jax.eval_shape(lambda: [_empty(stage, call) for stage in work.stages]))
 
     def program(operand_refs: list[Ref], result_refs: list[Ref], shared: tuple[dict, dict]) -> None:
         staged, mail = shared
@@ -51,8 +52,7 @@ def _launch(
         _Thread(share, call, work).run(list(zip(result_refs, result_views, strict=True)))
 
     slots = (chosen.threads * chosen.steps * chosen.packet,)
-    staged = {i: jax.ShapeDtypeStruct(slots, _in_memory(operands[i].dtype)) for i in chosen.staged}
-    mailboxes = Mailboxes(chosen, jax.eval_shape(lambda: [_empty(stage, call) for stage in work.stages]))
+    staged = {i: jax.ShapeDtypeStruct(slots, in_memory(operands[i].dtype)) for i in chosen.staged}
     results = machine.launch(
         re.sub(r"\W", "_", f"jaxsoftmax_{call.name}"),
         program,
@@ -70,10 +70,6 @@ def _spanning_row(x: Array, axes: tuple[int, ...], shape: tuple[int, ...]) -> Ar
     if all(x.shape[axis] == 1 for axis in axes):
         return x
     return jnp.broadcast_to(x, [shape[axis] if axis in axes else size for axis, size in enumerate(x.shape)])
-
-
-def _in_memory(dtype: np.dtype) -> np.dtype:
-    return np.dtype(np.uint8) if dtype == np.bool_ else dtype
 
 
 def _empty(stage: Sequence[Node], call: RowCall) -> list[Partial]:
@@ -99,24 +95,24 @@ class _Thread:
         self.machine.finish_copies()
 
         for number, stage in enumerate(self.work.stages):
-            inputs = self._prepared([node.inputs[0] for node in stage])
+            inputs = [node.inputs[0] for node in stage]
+            self._compute_per_row(inputs)
             own = self.share.fold(functools.partial(self._accumulate, inputs), _empty(stage, self.call))
             for node, merged in zip(stage, self.team.merge(number, own), strict=True):
                 self.per_row[node] = merged.value.astype(node.dtype)
 
-        nodes = self._prepared(self.work.results)
+        self._compute_per_row(self.work.results)
         if self.call.reduces:
             first = Piece(jnp.int32(0), 1, None)
-            pl.when(self.share.has_row & (self.team.member == 0))(lambda: self._write(nodes, results, first))
+            pl.when(self.share.has_row & (self.team.member == 0))(lambda: self._write(results, first))
         else:
-            self.share.fold(lambda piece, _: self._write(nodes, results, piece), None)
+            self.share.fold(lambda piece, _: self._write(results, piece), None)
 
-    def _prepared(self, nodes: Sequence[Node]) -> Sequence[Node]:
+    def _compute_per_row(self, nodes: Sequence[Node]) -> None:
         """Computes, ahead of a pass, all that `nodes` need that is the same for the whole row."""
         needed = ancestors(nodes, stop=self.per_row)
         uniform = [node for node in needed if not node.per_entry and node.operation not in REDUCTIONS]
         self.arithmetic.evaluate(uniform, self.per_row)
-        return nodes
 
     def _values(self, nodes: Sequence[Node], piece: Piece) -> list[tuple[Array, ...]]:
         """For each node, its value at each entry of the piece."""
@@ -137,6 +133,6 @@ class _Thread:
             partial.add(values) for partial, values in zip(so_far, self._values(nodes, piece), strict=True)
         ]
 
-    def _write(self, nodes: Sequence[Node], results: Sequence[tuple[Ref, View]], piece: Piece) -> None:
-        for (ref, view), values in zip(results, self._values(nodes, piece), strict=True):
+    def _write(self, results: Sequence[tuple[Ref, View]], piece: Piece) -> None:
+        for (ref, view), values in zip(results, self._values(self.work.results, piece), strict=True):
             self.share.write(ref, view, piece, [convert(x, in_registers(view.dtype)) for x in values])

@@ -21,6 +21,11 @@ def in_registers(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if dtype in (jnp.bfloat16, jnp.float16) else dtype
 
 
+def in_memory(dtype: np.dtype) -> np.dtype:
+    """A boolean takes a byte."""
+    return np.dtype(np.uint8) if dtype == np.bool_ else dtype
+
+
 class Machine(Protocol):
     """One thread's view of the card. A kernel is the program of a single thread, written on scalars."""
 

@@ -71,12 +71,7 @@ def plan(card: Card, layout: Layout, operands: Sequence[Any], results: Sequence[
     packet = min(card.packet_bytes // widest, _round_down(layout.length))
 
     team = _team_size(card, layout, row_bytes, packet, spacing)
-    # Small blocks overlap best. The first members of a block each write to one block of the cluster.
-    threads = card.smallest_block
-    while threads < card.largest_block and team * spacing > threads * min(
-        card.largest_cluster, threads // spacing
-    ):
-        threads *= 2
+    threads = _block_size(card, team, spacing)
     members = min(team, threads // spacing)
     cluster = min(team // members, card.largest_cluster, members)
     team = members * cluster
@@ -91,6 +86,18 @@ def plan(card: Card, layout: Layout, operands: Sequence[Any], results: Sequence[
     steps = -(-(layout.length // packet) // team)
     staged = _staged(sizes, card.shared_bytes // (threads * steps * packet))
     return Plan(card.warp, threads, cluster, members, spacing, packet, alignment, steps, staged)
+
+
+def _block_size(card: Card, team: int, spacing: int) -> int:
+    """The smallest of which one cluster holds the team, because small blocks overlap best."""
+    threads = card.smallest_block
+    while threads < card.largest_block:
+        members = threads // spacing
+        # The first members of a block each write to one block, so a cluster has no more blocks than that.
+        if team <= members * min(card.largest_cluster, members):
+            break
+        threads *= 2
+    return threads
 
 
 def _staged(sizes: dict[int, int], room: int) -> tuple[int, ...]:
@@ -111,9 +118,8 @@ def _spacing(card: Card, layout: Layout, row_bytes: int, itemsize: int) -> int:
 
 def _team_size(card: Card, layout: Layout, row_bytes: int, packet: int, spacing: int) -> int:
     # Interleaved rows are moved an entry at a time, so narrow entries take no less work than float32.
-    thread_bytes = (
-        card.thread_bytes if spacing == 1 else card.thread_bytes * min(row_bytes // layout.length, 4) // 4
-    )
+    entry_bytes = 4 if spacing == 1 else min(row_bytes // layout.length, 4)
+    thread_bytes = card.thread_bytes * entry_bytes // 4
     enough_for_row = _round_up(-(-row_bytes // thread_bytes))
     enough_for_card = _round_down(card.busy_threads // layout.rows)
     enough_for_line = card.line_bytes // card.packet_bytes if spacing == 1 else 1

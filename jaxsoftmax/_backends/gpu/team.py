@@ -1,8 +1,6 @@
 """The threads that share a row, and how they merge their partial results."""
 
-import dataclasses
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,43 +10,9 @@ from jax.experimental import pallas as pl
 
 from jaxsoftmax._backends.gpu import partials
 from jaxsoftmax._backends.gpu.machine import Address, Machine, Ref
+from jaxsoftmax._backends.gpu.mailboxes import SIGNALS, Box, Mailboxes
 from jaxsoftmax._backends.gpu.partials import Partial
 from jaxsoftmax._backends.gpu.plan import Plan
-
-_SIGNALS = "signals"
-
-
-@dataclasses.dataclass(frozen=True)
-class Box:
-    """A slot for each sender, in the array of shared memory that holds all the mail of one type."""
-
-    dtype: np.dtype
-    start: int
-    slots: int
-
-
-class Mailboxes:
-    """A `Box` for each number that is merged, so that no slot is ever overwritten."""
-
-    def __init__(self, plan: Plan, passes: Sequence[Sequence[Partial]]):
-        self.used: Counter[np.dtype] = Counter()
-        spans_warps = plan.members * plan.spacing > plan.warp
-        self.from_warps = self._boxes(passes, plan.threads // plan.warp * plan.spacing) if spans_warps else []
-        self.from_blocks = self._boxes(passes, plan.cluster * plan.spacing) if plan.cluster > 1 else []
-
-    def _boxes(self, passes: Sequence[Sequence[Partial]], slots: int) -> Any:
-        def box(number: Array) -> Box:
-            self.used[number.dtype] += slots
-            return Box(number.dtype, self.used[number.dtype] - slots, slots)
-
-        return jax.tree.map(box, passes)
-
-    def types(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """Few arrays, because Pallas pads each to a kilobyte."""
-        types = {dtype.name: jax.ShapeDtypeStruct((size,), dtype) for dtype, size in self.used.items()}
-        if self.from_blocks:  # Each pass has a signal of two words.
-            types[_SIGNALS] = jax.ShapeDtypeStruct((2 * len(self.from_blocks),), np.int32)
-        return types
 
 
 def split(index: Array, size: int) -> tuple[Array, Array]:
@@ -73,7 +37,7 @@ class Team:
         if self.mailboxes.from_blocks:
             boxes = map(jax.tree.leaves, self.mailboxes.from_blocks)
             sizes = [sum(box.slots * box.dtype.itemsize for box in each_pass) for each_pass in boxes]
-            self.machine.expect(self.mail[_SIGNALS], sizes)
+            self.machine.expect(self.mail[SIGNALS], sizes)
 
     def merge(self, stage: int, own: list[Partial]) -> list[Partial]:
         """Gives every member the whole team's result."""
@@ -102,7 +66,7 @@ class Team:
 
     def _across_blocks(self, stage: int, own: list[Partial]) -> list[Partial]:
         # Results are pushed, not fetched, so no block has to stay alive for the others to read it.
-        boxes, signals, recipient = self.mailboxes.from_blocks[stage], self.mail[_SIGNALS], self.local_member
+        boxes, signals, recipient = self.mailboxes.from_blocks[stage], self.mail[SIGNALS], self.local_member
 
         def send(box: Box, value: Array) -> None:
             self.machine.send(value, recipient, *self._slot(box, self.block), signals, stage)
@@ -127,4 +91,5 @@ class Team:
 
 
 def _for_each(action: Callable[[Box, Array], None], boxes: Any, values: Any) -> None:
+    """`jax.tree.map` with no result, which `pl.when` would refuse."""
     jax.tree.map(action, boxes, values)
