@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from jaxsoftmax._backends import xla
-from tests import test_accuracy
-from tests.operations import each_name
+from tests import test_accuracy, test_derivatives
+from tests.operations import each_name, ours
+from tests.reference import assert_accurate
 
 
-@each_name
-@pytest.mark.parametrize(("length", "inner"), [(21, False), (5000, False), (37, True)])
-def test_hard_rows(name, length, inner, monkeypatch, rng):
+@pytest.fixture(autouse=True)
+def as_on_a_gpu(monkeypatch):
     run, calls = xla.run, []
 
     def run_as_on_a_gpu(call, operands):
@@ -22,5 +22,30 @@ def test_hard_rows(name, length, inner, monkeypatch, rng):
 
     monkeypatch.setattr(xla, "run", run_as_on_a_gpu)
     jax.clear_caches()
-    test_accuracy.test_hard_rows(name, length, inner, np.dtype("float32"), "xla", rng)
+    yield
+    jax.clear_caches()
     assert calls
+
+
+@each_name
+@pytest.mark.parametrize(
+    ("length", "inner", "dtype"),
+    [(21, False, "float32"), (21, False, "bfloat16"), (16_384, False, "float32"), (37, True, "float32")],
+)
+def test_hard_rows(name, length, inner, dtype, rng):
+    """With its mask, a row of 16,384 is too long for one fusion."""
+    test_accuracy.test_hard_rows(name, length, inner, jax.numpy.dtype(dtype), "xla", rng)
+
+
+@each_name
+@pytest.mark.parametrize("inner", [False, True])
+def test_both_derivatives(name, inner, rng):
+    check = test_derivatives.test_accurate_relative_to_the_largest_in_the_row
+    check(name, 19, inner, np.dtype("float32"), "xla", rng)
+
+
+@pytest.mark.parametrize(("length", "counts_narrowly"), [(2**15 - 1, True), (2**15, False)])
+def test_the_count_of_maxima_does_not_overflow(length, counts_narrowly):
+    x, function = np.zeros((length, 2), np.float32), jax.jit(lambda x: ours("log_softmax", "xla")(x, 0))
+    assert ("xi16>" in function.lower(x).as_text()) == counts_narrowly
+    assert_accurate("log_softmax", function(x), x, 0)
