@@ -16,11 +16,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from benchmarks import gpu_timing
-from benchmarks.gpu_cases import GROUPS, Case, size_in_bytes
+from benchmarks.gpu_cases import GROUPS, Case
 
 _ROOT = Path(__file__).parent.parent
 _TESTS = ["tests/gpu", "tests/test_accuracy.py", "tests/test_cases.py", "tests/test_derivatives.py"]
-_WORKERS = min(os.cpu_count() or 1, 10)  # Each holds a few gigabytes of the card's memory.
+_MOST_WORKERS = 15
+_MOST_BENCHMARK_WORKERS = 10  # Each holds a few gigabytes of the card's memory.
+_CASES = [(group, case) for group, cases in GROUPS.items() for case in cases]
 _HEADER = "| function | shape | dtype | µs | stock | torch.compile | copy |\n" + "|---" * 7 + "|"
 _AGREEMENT = 0.05  # Relative to the largest result. Stock JAX rounds every step in half precision.
 
@@ -53,28 +55,23 @@ def _torch_compiled(case: Case) -> Callable[[list[Array]], Callable[[], Any]]:
     return lambda arrays: bind([torch.from_dlpack(x) for x in arrays])
 
 
-def _prepare(item: tuple[str, int, bool]) -> gpu_timing.Measure:
-    group, number, with_torch = item
-    case = GROUPS[group][number]
+def _prepare(with_torch: bool, number: int) -> gpu_timing.Measure:
+    """It runs in another process, and takes a number because a `Case` cannot be pickled."""
+    _, case = _CASES[number]
     draw = _compile(lambda: [x.draw(jax.random.key(i)) for i, x in enumerate(case.inputs)])
     functions = {"ours": _compile(case.ours, *draw.out_info), "stock": _compile(case.stock, *draw.out_info)}
     difference = _compile(_difference, *(f.out_info for f in functions.values()))
     if case.sweeps:
-        functions["copy"] = _compile(jnp.negative, draw.out_info[0])
+        functions["copy"] = _compile(lambda x, *_: -x, *draw.out_info)
     bind_torch = _torch_compiled(case) if with_torch and case.torch else None
 
     def measure() -> dict[str, Any]:
         inputs = jax.block_until_ready(draw())
-        agrees = (
-            case.is_random or difference(functions["ours"](*inputs), functions["stock"](*inputs)) < _AGREEMENT
-        )
-        calls = {
-            name: functools.partial(f, *inputs[: 1 if name == "copy" else None])
-            for name, f in functions.items()
-        }
+        calls = {name: functools.partial(f, *inputs) for name, f in functions.items()}
+        agrees = case.is_random or difference(calls["ours"](), calls["stock"]()) < _AGREEMENT
         if bind_torch:
             calls["torch"] = bind_torch(inputs)
-        return {**gpu_timing.seconds(calls), "agrees": bool(agrees), "card": jax.devices()[0].device_kind}
+        return {**gpu_timing.seconds(calls), "agrees": bool(agrees)}
 
     return measure
 
@@ -90,34 +87,23 @@ def _line(case: Case, result: dict[str, Any] | None, copy_rate: float) -> str:
             f"{ours * 1e6:.0f}",
             f"{result['stock'] / ours:.2f}x",
             f"{result['torch'] / ours:.2f}x" if "torch" in result else "",
-            f"{case.sweeps * size_in_bytes(first) / ours / copy_rate:.0%}" if case.sweeps else "",
+            f"{case.sweeps * first.nbytes / ours / copy_rate:.0%}" if case.sweeps else "",
         ]
     return f"| {' | '.join(cells)} |"
 
 
-def benchmark(pattern: str, with_torch: bool) -> bool:
-    items = [
-        (group, number, with_torch)
-        for group, cases in GROUPS.items()
-        for number, case in enumerate(cases)
-        if pattern in f"{group}: {case.name}"
-    ]
-    results = gpu_timing.measure_all(_prepare, items, _WORKERS)
-    done = [
-        (group, GROUPS[group][number], result)
-        for (group, number, _), result in zip(items, results, strict=True)
-    ]
+def _benchmark(numbers: list[int], with_torch: bool, workers: int) -> bool:
+    results = gpu_timing.measure_all(functools.partial(_prepare, with_torch), numbers, workers)
+    done = [(*_CASES[number], result) for number, result in zip(numbers, results, strict=True)]
     # XLA copies some shapes slowly, so every case is held to the fastest copy of the run.
     copies = [
-        2 * size_in_bytes(case.inputs[0]) / result["copy"]
-        for _, case, result in done
-        if result and case.sweeps
+        2 * case.inputs[0].nbytes / result["copy"] for _, case, result in done if result and case.sweeps
     ]
     for group, members in itertools.groupby(done, key=lambda x: x[0]):
         print(f"\n### {group}\n\n{_HEADER}")
         for _, case, result in members:
             print(_line(case, result, max(copies, default=0)))
-    print(f"\n{', '.join({result['card'] for result in results if result})}, jax {jax.__version__}.")
+    print(f"\n{jax.devices()[0].device_kind}, jax {jax.__version__}.")
     if copies:
         print(f"A copy moves {max(copies) / 1e12:.2f} TB/s.")
     return all(result and result["agrees"] for result in results)
@@ -128,24 +114,26 @@ def main() -> None:
     parser.add_argument("--tests", nargs="*", default=_TESTS, help="what pytest runs first; may be empty")
     parser.add_argument("--only", default="", help="time only the cases whose group or name has this text")
     parser.add_argument("--no-torch", action="store_true", help="leave torch.compile out")
+    workers = min(os.cpu_count() or 1, _MOST_WORKERS)
+    parser.add_argument("--workers", type=int, default=workers, help="processes that share the card")
     options = parser.parse_args()
-    pytest = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "-rfE",
-        "-n",
-        str(_WORKERS),
-        "--dist",
-        "worksteal",
-        *options.tests,
-    ]
-    passed = not options.tests or subprocess.run(pytest, cwd=_ROOT).returncode == 0
+    numbers = [i for i, (group, case) in enumerate(_CASES) if options.only in f"{group}: {case.name}"]
+    if not numbers:
+        parser.error(f"--only {options.only!r} matches no case")
+    if options.workers < 1:
+        parser.error(f"--workers must be at least 1, got {options.workers}")
+
+    # These are inherited by the processes that share the card and the cores.
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", TORCHINDUCTOR_COMPILE_THREADS="1")
+    if jax.default_backend() != "gpu":
+        parser.error("JAX sees no GPU. Without one, run benchmarks.gpu_compile and `pytest tests/gpu`")
+    pytest = [sys.executable, *f"-m pytest -q --tb=short -rfE -n {options.workers} --dist worksteal".split()]
+    passed = not options.tests or subprocess.run([*pytest, *options.tests], cwd=_ROOT).returncode == 0
     with_torch = not options.no_torch and importlib.util.find_spec("torch") is not None
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    sys.exit(0 if benchmark(options.only, with_torch) and passed else 1)
+    agreed = _benchmark(numbers, with_torch, min(options.workers, _MOST_BENCHMARK_WORKERS))
+    if not passed:
+        print("Some tests FAILED: see above the tables.")
+    sys.exit(0 if passed and agreed else 1)
 
 
 if __name__ == "__main__":

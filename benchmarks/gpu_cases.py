@@ -26,6 +26,10 @@ class Input(NamedTuple):
     classes: int = 0
     """Integers are drawn from below this."""
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
     def draw(self, key: Array) -> Array:
         if self.dtype == "bool":
             return jax.random.bernoulli(key, 0.8, self.shape)
@@ -55,7 +59,7 @@ def _labels(logits: Input) -> Input:
     return Input(logits.shape[:-1], "int32", logits.shape[-1])
 
 
-def _with_cotangent(function: Function) -> Function:
+def with_cotangent(function: Function) -> Function:
     def both_ways(x: Array, cotangent: Array) -> tuple[Array, Array]:
         y, backward = jax.vjp(function, x)
         return backward(cotangent)[0], y
@@ -71,10 +75,10 @@ def _optax(logits: Array, labels: Array) -> Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), labels)
 
 
-def _core(name: str, logits: Input, axis: int = -1, with_torch: bool = False) -> Case:
+def _core(name: str, logits: Input, axis: int = -1, with_torch: bool = False, **options: Any) -> Case:
     return Case(
         name if axis == -1 else f"{name}, axis {axis}",
-        functools.partial(getattr(js, name), axis=axis),
+        functools.partial(getattr(js, name), axis=axis, **options),
         functools.partial(getattr(jax.nn, name), axis=axis),
         (logits,),
         (lambda torch, x: getattr(torch, name)(x, axis)) if with_torch else None,
@@ -125,7 +129,7 @@ def _options_and_derivatives() -> list[Case]:
     cases = []
     for x in (_logits(1000, "float32"), _logits(128_256, "float32"), _logits(50_257, "bfloat16")):
         for name in ("softmax", "log_softmax"):
-            pair = (_with_cotangent(getattr(module, name)) for module in (js, jax.nn))
+            pair = (with_cotangent(getattr(module, name)) for module in (js, jax.nn))
             cases.append(Case(f"{name} and vjp", *pair, (x, x)))
         pair = (_with_gradient(functools.partial(module.logsumexp, axis=-1)) for module in (js, jax.nn))
         cases += [
@@ -167,12 +171,9 @@ def _sampling(name: str, x: Input, keep: Function | None = None, **options: Any)
     return Case(name, ours, stock, (x, Input((), "int32", 100)), is_random=True)
 
 
-def _attention(shape: Shape, dtype: str, keys: int = 0, gradient: bool = False, **options: Any) -> Case:
+def _attention(name: str, shape: Shape, dtype: str, keys: int = 0, **options: Any) -> Case:
     pair = [functools.partial(module.dot_product_attention, **options) for module in (js, jax.nn)]
-    ours, stock = [_with_gradient(f, (0, 1, 2)) for f in pair] if gradient else pair
-    name = (
-        "causal " * bool(options) + "attention" + " and gradient" * gradient + f", {keys} keys" * bool(keys)
-    )
+    ours, stock = [_with_gradient(f, (0, 1, 2)) for f in pair] if "gradient" in name else pair
     key = Input((shape[0], keys or shape[1], *shape[2:]), dtype)
     return Case(name, ours, stock, (Input(shape, dtype), key, key))
 
@@ -215,11 +216,11 @@ def _other_functions() -> list[Case]:
     return [
         *cases,
         Case("truncation_mask, top_k", functools.partial(js.truncation_mask, top_k=50), _top_k, (x,)),
-        _attention((8, 2048, 16, 64), "bfloat16"),
-        _attention((8, 2048, 16, 64), "bfloat16", is_causal=True),
-        _attention((8, 2048, 16, 64), "bfloat16", gradient=True, is_causal=True),
-        _attention((64, 197, 12, 64), "float32", gradient=True),
-        _attention((32, 1, 16, 128), "bfloat16", keys=4096),
+        _attention("attention", (8, 2048, 16, 64), "bfloat16"),
+        _attention("causal attention", (8, 2048, 16, 64), "bfloat16", is_causal=True),
+        _attention("causal attention and gradient", (8, 2048, 16, 64), "bfloat16", is_causal=True),
+        _attention("attention and gradient", (64, 197, 12, 64), "float32"),
+        _attention("attention, 4096 keys", (32, 1, 16, 128), "bfloat16", keys=4096),
         Case(
             "merge_attention",
             js.merge_attention,
@@ -229,13 +230,18 @@ def _other_functions() -> list[Case]:
     ]
 
 
+def _plain_jax() -> list[Case]:
+    rows = [(_logits(length, "float32"), -1) for length in (1024, 4096, 8192, 16_384, 65_536)]
+    rows += [(_logits(16_384, "bfloat16"), -1), (Input((8192, 32_768), "float32"), 0)]
+    return [
+        _core(name, x, axis, implementation="xla") for name in ("softmax", "log_softmax") for x, axis in rows
+    ]
+
+
 GROUPS = {
     "Long rows": _long_rows(),
     "Other shapes": _other_shapes(),
     "Options and derivatives": _options_and_derivatives(),
     "Other functions": _other_functions(),
+    "Plain JAX": _plain_jax(),
 }
-
-
-def size_in_bytes(array: Input) -> int:
-    return math.prod(array.shape) * jnp.dtype(array.dtype).itemsize

@@ -48,7 +48,6 @@ def _wait(result: Any) -> None:
 
 def measure_all(prepare: Callable[[Any], Measure], items: Sequence[Any], workers: int) -> list[Any]:
     """`prepare(item)()` for each item, or None where that failed. Results must suit JSON."""
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     numbered = list(enumerate(items))
     with tempfile.TemporaryDirectory() as folder:
         context = multiprocessing.get_context("spawn")
@@ -90,4 +89,4 @@ def _reporting_failure(item: Any) -> Iterator[None]:
     try:
         yield
     except Exception:
-        print(f"{item} failed:\n{traceback.format_exc(limit=-3)}", flush=True)
+        print(f"Case {item} failed:\n{traceback.format_exc(limit=-3)}", flush=True)
