@@ -1,4 +1,4 @@
-"""What ten times the input costs, once it is out of cache, and what a kernel costs between two products."""
+"""What ten times the input costs, once it is out of cache."""
 
 import functools
 from typing import Any
@@ -36,20 +36,5 @@ def growth() -> None:
             print(f"| {name} | {label} | {large / small:.1f}x | {share:.2%} |", flush=True)
 
 
-def between_products() -> None:
-    def attend(softmax: Any, q: jax.Array, keep: Any) -> jax.Array:
-        return softmax(q @ q.mT / 8, where=keep) @ q
-
-    print("\n| softmax(q @ k.T) @ v, 12 heads | unmasked | causal mask |\n|---|---|---|")
-    for tokens in (128, 512, 1024, 2048):
-        q, cells = normal(12, tokens, 64), []
-        for keep in (None, jax.device_put(np.tri(tokens, dtype=bool))):
-            compiled = [jax.jit(functools.partial(attend, module.softmax)) for module in (jax.nn, jaxsoftmax)]
-            stock, ours = seconds([functools.partial(function, q, keep) for function in compiled])
-            cells.append(f"{stock / ours:.2f}x")
-        print(f"| {tokens} tokens | {' | '.join(cells)} |", flush=True)
-
-
 if __name__ == "__main__":
     growth()
-    between_products()

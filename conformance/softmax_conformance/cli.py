@@ -1,6 +1,7 @@
 """The `softmax-conformance` command. Exit status: 0 conforms, 1 does not, 2 could not run."""
 
 import argparse
+import io
 import sys
 import tempfile
 import traceback
@@ -30,6 +31,8 @@ CONFORMS, DOES_NOT_CONFORM, COULD_NOT_RUN, INTERRUPTED = 0, 1, 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A target's name may not fit the stream's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(markup=False, highlight=False, emoji=False)
     try:
         arguments = parse(list(sys.argv[1:] if argv is None else argv))

@@ -4,7 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxsoftmax._arguments import Arguments, ArrayInput
 from jaxsoftmax._logsumexp import logsumexp_rows
@@ -13,9 +13,7 @@ from jaxsoftmax._softmax import softmax_rows
 
 _CHECK = Arguments("merge_attention")
 
-_MOST_UNROLLED = (
-    32  # Parts. Added one by one they make a single loop, where a reduction would store its terms.
-)
+_MOST_UNROLLED = 64
 
 
 def merge_attention(outputs: ArrayInput, logsumexps: ArrayInput) -> tuple[Array, Array]:
@@ -50,12 +48,15 @@ def _merge(outputs: Array, logsumexps: Array) -> tuple[Array, Array]:
     dtype = working_dtype(outputs.dtype, logsumexps.dtype)
     parts, logits = Rows((0,)), Logits(logsumexps.astype(dtype))
     weights, has_keys = softmax_rows(parts, logits)[..., None], (logits.x != -jnp.inf)[..., None]
+    terms = weights * jnp.where(has_keys, outputs, 0).astype(dtype)
+    return _sum_parts(terms).astype(outputs.dtype), logsumexp_rows(parts, logits).squeeze(0)
 
-    def weighted(weights: Array, has_keys: Array, outputs: Array) -> Array:
-        return weights * jnp.where(has_keys, outputs, 0).astype(dtype)
 
-    if isinstance(count := outputs.shape[0], int) and 0 < count <= _MOST_UNROLLED:
-        output = functools.reduce(jnp.add, map(weighted, *map(jnp.unstack, (weights, has_keys, outputs))))
-    else:
-        output = weighted(weights, has_keys, outputs).sum(0)
-    return output.astype(outputs.dtype), logsumexp_rows(parts, logits).squeeze(0)
+def _sum_parts(terms: Array) -> Array:
+    """On a CPU, XLA stores what it reduces. Parts that are added one by one make a single loop instead."""
+    count, is_split = terms.shape[0], jax.typeof(terms).sharding.spec[0] is not None
+    if is_split or not isinstance(count, int) or not 0 < count <= _MOST_UNROLLED:
+        return terms.sum(0)
+    return lax.platform_dependent(
+        terms, cpu=lambda x: functools.reduce(jnp.add, jnp.unstack(x)), default=lambda x: x.sum(0)
+    )

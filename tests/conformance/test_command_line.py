@@ -11,6 +11,13 @@ import pytest
 QUICK = ("--only", "known-values", "--only", "dtype")
 
 
+def test_a_name_that_the_terminal_cannot_show(write_module):
+    Path("mine.py").rename("café.py")
+    command = [sys.executable, "-m", "softmax_conformance", "check", "café.py:right", *QUICK]
+    done = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True)
+    assert done.returncode == 0 and b"caf\\xe9.py:right conforms" in done.stdout
+
+
 def test_a_default_check_passes_without_jax_and_leaves_no_files(write_module, tmp_path_factory):
     trap = tmp_path_factory.mktemp("trap")
     (trap / "jax.py").write_text(f"open({str(trap / 'imported')!r}, 'w')\nraise ImportError")
