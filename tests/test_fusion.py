@@ -1,10 +1,13 @@
 """CPU kernels take over the element-wise work before them, and the memory of spent operands."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.sharding import AxisType
 
 import jaxsoftmax as js
 from tests.operations import each_name, needs_cpu, needs_devices, ours, scalar_loss
@@ -12,9 +15,10 @@ from tests.operations import each_name, needs_cpu, needs_devices, ours, scalar_l
 pytestmark = needs_cpu
 
 PRODUCERS = {
-    "scale and bias": lambda x, bias, lengths: x / 0.7 + bias * x,
+    "scale and bias": lambda x, bias, lengths: (x * 0.7 + bias) / (x * x + 1),
     "mask by position": lambda x, bias, lengths: jnp.where(jnp.arange(333)[None] < lengths, -x, -jnp.inf),
     "mask by value": lambda x, bias, lengths: jnp.where(~(x <= bias) & (x != 1) | (x >= 2), x - bias, -1e4),
+    "clip": lambda x, bias, lengths: jnp.clip(jnp.where(x > 12, jnp.nan, x), -1, abs(bias)),
     "round trip": lambda x, bias, lengths: (x.astype(jnp.bfloat16) * 3).astype(x.dtype),
     "booleans as numbers": lambda x, bias, lengths: x - 100 * (x > bias).astype(x.dtype),
 }
@@ -65,6 +69,31 @@ def test_inside_shard_map(rng):
     np.testing.assert_array_equal(actual, js.softmax(x * 3 + bias))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux is asked for huge pages")
+@needs_devices
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
+def test_asking_for_huge_pages_ahead_takes_no_memory(name, rng):
+    left, right = (jnp.asarray(rng.integers(-2, 3, (n, 8)), jnp.float32) for n in (4400, 1000))
+
+    def head(left):
+        return ours(name)(left @ right.T)
+
+    program = jax.jit(head).lower(left).compile()
+    assert "jaxsoftmax_prepare_memory" in program.as_text()
+    assert program.memory_analysis().temp_size_in_bytes < 4400 * 1000 * 4 * (
+        0.1 if name == "softmax" else 1.1
+    )
+    in_loop = jax.jit(lambda left: lax.map(head, left[None])[0])
+    on_shards = jax.shard_map(
+        head,
+        mesh=jax.make_mesh((4,), ("rows",), (AxisType.Auto,)),
+        in_specs=jax.P("rows"),
+        out_specs=jax.P("rows"),
+    )
+    for function in (program, in_loop, jax.jit(on_shards)):
+        np.testing.assert_array_equal(function(left), head(left))
+
+
 def test_half_precision_overflow_stays_visible():
     x = jnp.full((4, 64), 300, jnp.float16)
     assert np.isnan(jax.jit(lambda x: js.softmax(x * x))(x)).all()
@@ -74,7 +103,7 @@ def test_half_precision_overflow_stays_visible():
     "producer",
     [
         lambda x: jnp.broadcast_to(x[0] * 2, x.shape),
-        lambda x: jnp.maximum(x, 0) + lax.broadcast_in_dim(x.T, x.shape, (1, 0)),
+        lambda x: x + lax.broadcast_in_dim(x.T, x.shape, (1, 0)),
         lambda x: jnp.where((x > 0) > (x > 1), x, 0),
         lambda x: (x.astype(jnp.int32) // 2 * 3).astype(x.dtype),
         lambda x: x.astype(jnp.float8_e4m3fn).astype(x.dtype),

@@ -1,15 +1,13 @@
 """Runs an attention kernel on each device's share of the queries. A bare kernel call would be gathered."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax import Array, lax
 
 from jaxsoftmax._attention.operands import map_axes
-from jaxsoftmax._rows.partitioning import BROADCAST, Shards, even_split, partitioned
-
-Flat = Callable[..., list[Array]]
+from jaxsoftmax._rows.partitioning import BROADCAST, Flat, Shards, even_split, partitioned
 
 
 def run(on_device: Flat, whole: Flat, arguments: tuple[Any, ...], results: Any) -> list[Array]:

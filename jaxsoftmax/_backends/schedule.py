@@ -61,10 +61,8 @@ def ancestors(nodes: Iterable[Node], stop: Collection[Node] = ()) -> list[Node]:
 
 def schedule(call: RowCall, operands: Sequence[Any]) -> Schedule:
     per_entry = tuple(any(x.shape[axis] != 1 for axis in call.axes) for x in operands)
-    # These fields change nothing here, and without them more calls share a kernel.
-    call = dataclasses.replace(
-        call, axes=(), axis_name=(), implementation=None, fuses=False, overwritten=None
-    )
+    # Without the fields that change nothing here, more calls share a schedule, and so a kernel.
+    call = RowCall(call.formula, call.operand_tree, (), call.reduces, call.result_dtypes, call.compute_dtype)
     return _schedule(call, tuple(x.dtype for x in operands), per_entry, jax.enable_x64.value)
 
 

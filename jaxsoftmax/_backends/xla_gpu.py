@@ -23,7 +23,7 @@ def evaluate(call: RowCall, operands: Sequence[Array]) -> list[Array]:
     arrays = _GpuRow(call, operands)
     counts = arrays.counts(operands)
     row: Row = _CountingRow(arrays, counts) if counts else arrays
-    if call.precise and call.splits_rows and not call.reduces and not arrays.is_fused:
+    if call.precise and call.is_formula and not call.reduces and not arrays.is_fused:
         # XLA would store the exponentials for the last pass. Behind a barrier the reductions look
         # like new values, so it computes them again.
         first = ResumedRow(row, jnp.int32(0), {})
@@ -81,7 +81,7 @@ class _GpuRow(ArrayRow):
         fits = self.is_single and self.holds_at_most(jnp.iinfo(_COUNTER).max)
         is_inner = any(axis < len(self.shape) - len(call.axes) for axis in call.axes)
         helps = is_inner or (self.is_fused and self.length > _ROOMY_FUSION)
-        if not (fits and helps and call.precise and call.splits_rows):
+        if not (fits and helps and call.precise and call.is_formula):
             return set()
         terms = {node.detail: node.inputs[0] for stage in schedule(call, operands).stages for node in stage}
         return {

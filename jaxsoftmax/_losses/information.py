@@ -182,9 +182,8 @@ def _kl_divergence(row: Row, logits: Logits, q_logits: Array) -> tuple[Array, _K
 def _pair(
     row: Row, logits: Logits, q_logits: Array, summary: _KLSummary
 ) -> tuple[Distribution, Distribution]:
-    return Distribution(row, logits, summary.p_top), Distribution(
-        row, logits._replace(x=q_logits), summary.q_top
-    )
+    p = Distribution(row, logits, summary.p_top)
+    return p, Distribution(row, logits._replace(x=q_logits), summary.q_top)
 
 
 def _p_gradient(row: Row, logits: Logits, q_logits: Array, summary: _KLSummary) -> Gradient:

@@ -30,7 +30,7 @@ def run(program: Program, *operands: Array, call: RowCall, **_: Any) -> list[Arr
 
 
 def fuse(*context: Any, call: RowCall, **others: Any) -> Any:
-    if not call.fuses or call.axis_name or call.implementation == "xla":
+    if not call.is_formula or call.axis_name or call.implementation == "xla":
         return None
     from jaxsoftmax._rows import fusion  # It imports the kernels, which is slow.
 
@@ -74,7 +74,7 @@ def _run_partitioned(kernels: Kernels, call: RowCall, *operands: Array) -> list[
     def split(_: Any, types: Sequence[Any]) -> Shards:
         largest = max(types, key=lambda x: x.size)
         names = [
-            even_split(largest, axis) if call.splits_rows or axis not in call.axes else ()
+            even_split(largest, axis) if call.is_formula or axis not in call.axes else ()
             for axis in range(len(shape))
         ]
 

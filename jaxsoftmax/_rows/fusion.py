@@ -2,10 +2,10 @@
 
 XLA cannot fuse into a kernel, so `softmax(x / 8 + bias)` would write out its logits only to read them
 back. The kernel instead takes `x` and `bias`, and XLA drops the steps if nothing else needs them.
-Each step is rounded to its own type, so the result has the bits that an eager call gives.
+Each step is rounded to its own type, as written.
 
-A spent operand that XLA has just computed also gives its memory to the result. That is always safe,
-because XLA first copies an operand that it still needs.
+The call also learns which operands are temporaries. A spent one gives its memory to the result, which
+is always safe, because XLA first copies an operand that it still needs.
 """
 
 import dataclasses
@@ -27,9 +27,9 @@ Recipe = Step | int
 def fuse(
     call: RowCall, values: Sequence[Any], types: Sequence[ShapedArray], functions: Any
 ) -> tuple[RowCall, list[Source]] | None:
-    """A call with the same results and the arrays to give it, or None to leave it as it is."""
+    """A call with the same results and the arrays to give it, or None if no kernel will run it."""
     shape = joint_shape(types)
-    if 0 in shape or not cpu.is_faster(call, types):
+    if 0 in shape or not cpu.is_faster(call, types) or cpu.obstacle(call, types):
         return None
     given = [Source(value, x.shape, x.dtype) for value, x in zip(values, types, strict=True)]
 
@@ -38,23 +38,23 @@ def fuse(
         is_once = x.shape == shape or all(x.shape[axis] == 1 for axis in call.axes)
         return (is_once and producer(x, call.compute_dtype, functions)) or x
 
-    made = list(map(read, given))
-    fused, arrays = call, given
-    if made != given:
+    if call.fuses and (made := list(map(read, given))) != given:
         arrays = list(dict.fromkeys(source for x in made for source in sources(x)))
         formula = _Fused(call, tuple(_recipe(x, arrays) for x in made))
-        fused = dataclasses.replace(
-            call, formula=formula, operand_tree=jax.tree.structure((0,) * len(arrays))
-        )
-    if joint_shape(arrays) != shape or cpu.obstacle(fused, arrays):
-        return None
-    if cpu.is_fragmented(fused, arrays):
-        return None
-    if call.spent is not None and not call.reduces:
-        for x in sources(made[call.spent]):
-            if (x.shape, x.dtype) == (shape, *call.result_dtypes) and x.is_temporary:
-                fused = dataclasses.replace(fused, overwritten=arrays.index(x))
-    return fused, arrays
+        fused = dataclasses.replace(call, formula=formula, operand_tree=jax.tree.structure([0] * len(arrays)))
+        is_sound = joint_shape(arrays) == shape and not cpu.obstacle(fused, arrays)
+        if is_sound and not cpu.is_fragmented(fused, arrays):
+            return _with_temporaries(fused, made, arrays), arrays
+    return _with_temporaries(call, given, given), given
+
+
+def _with_temporaries(call: RowCall, made: Sequence[Step | Source], arrays: list[Source]) -> RowCall:
+    """`made` says how the operands that `call.spent` counts come from `arrays`."""
+    shape = joint_shape(arrays)
+    temporaries = tuple(i for i, x in enumerate(arrays) if x.shape == shape and x.is_temporary)
+    spendable = [] if call.spent is None or call.reduces else sources(made[call.spent])
+    fitting = (i for i in temporaries if arrays[i] in spendable and (arrays[i].dtype,) == call.result_dtypes)
+    return dataclasses.replace(call, temporaries=temporaries, spent=next(fitting, None))
 
 
 def _recipe(made: Step | Source, arrays: list[Source]) -> Recipe:

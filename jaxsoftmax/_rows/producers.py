@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.dtypes import canonicalize_dtype
 from jax.interpreters.mlir import ir
 
 _ARITHMETIC = {
@@ -15,12 +16,16 @@ _ARITHMETIC = {
     "multiply": lax.mul,
     "divide": lax.div,
     "negate": lax.neg,
+    "abs": lax.abs,
+    "maximum": lax.max,
+    "minimum": lax.min,
 }
 _LOGIC = {"and": lax.bitwise_and, "or": lax.bitwise_or, "not": lax.bitwise_not}
 _COMPARISONS = {"EQ": lax.eq, "NE": lax.ne, "LT": lax.lt, "LE": lax.le, "GT": lax.gt, "GE": lax.ge}
 _DTYPES = {
     "i1": np.dtype(bool),
     "i32": np.dtype(np.int32),
+    "i64": np.dtype(np.int64),
     "bf16": np.dtype(jnp.bfloat16),
     "f16": np.dtype(np.float16),
     "f32": np.dtype(np.float32),
@@ -83,6 +88,8 @@ class _Reader:
         operation, dtype = _maker(value), self._dtype(value)
         if operation is None and calls:
             return self.read(calls[-1].operands[value.arg_number], axes, calls[:-1])
+        if _name(operation) == "convert" and operation.operands[0].type == value.type:
+            return self.read(operation.operands[0], axes, calls)
         if _name(operation) == "broadcast_in_dim":
             placed = [axes[axis] for axis in operation.attributes["broadcast_dimensions"]]
             if placed == sorted(placed):
@@ -114,7 +121,9 @@ class _Reader:
 
     def _dtype(self, value: Any) -> np.dtype:
         dtype = _DTYPES.get(str(value.type.element_type))
-        if dtype is None or (_is_float(dtype) and dtype.itemsize > self.widest.itemsize):
+        if dtype is None or dtype != canonicalize_dtype(dtype):
+            raise _Opaque
+        if _is_float(dtype) and dtype.itemsize > self.widest.itemsize:
             raise _Opaque
         return dtype
 
@@ -125,7 +134,7 @@ def _function(operation: Any, dtype: np.dtype) -> Any:
             return jnp.where
         case "compare" if _choice(operation, "compare_type") in ("FLOAT", "SIGNED"):
             return _COMPARISONS[_choice(operation, "comparison_direction")]
-        case "convert" if _is_float(dtype) or operation.operands[0].type == operation.result.type:
+        case "convert" if _is_float(dtype):
             return jnp.asarray  # Every step's result is converted to its type.
         case name:
             return (_ARITHMETIC if _is_float(dtype) else _LOGIC).get(name)

@@ -19,7 +19,7 @@ class WholeRowCall(RowCall):
     """Its formula only ever sees whole arrays. A CPU runs the hand-written kernel of the same name."""
 
     kernel_modules: ClassVar[Mapping[str, str]] = {"cpu": "jaxsoftmax._sampling.cpu"}
-    splits_rows: ClassVar[bool] = False
+    is_formula: ClassVar[bool] = False
 
     block: int | None = None
     """How many entries of a row each result stands for, if not all."""
