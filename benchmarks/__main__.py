@@ -1,6 +1,7 @@
 """Runs every CPU benchmark, each in a process of its own, on freshly drawn shapes."""
 
 import argparse
+import os
 import random
 import subprocess
 import sys
@@ -25,7 +26,7 @@ def main() -> None:
     for number, (name, *arguments) in enumerate(chosen, 1):
         command = ["-m", f"benchmarks.{name}", *arguments]
         print(f"\n[{number}/{len(chosen)}] python {' '.join(command)}", flush=True)
-        if subprocess.run([sys.executable, *command], check=False).returncode:
+        if subprocess.run([sys.executable, *command], env=os.environ | {"KERAS_BACKEND": "jax"}).returncode:
             failed.append(name)
     if failed:
         sys.exit(f"Failed: {', '.join(failed)}")

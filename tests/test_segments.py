@@ -68,6 +68,13 @@ def test_a_long_segment_keeps_its_digits(run, rest):
         assert_accurate(run(wide, ids, 1), wide, ids, 1)
 
 
+@pytest.mark.parametrize("peak", [0, 70_000, -1])
+def test_a_logsumexp_next_to_zero(run, peak):
+    x, ids = np.full(140_001, -60, np.float32), np.zeros(140_001, np.int32)
+    x[peak] = 0
+    np.testing.assert_allclose(run(x, ids, 1)[1], [140_000 * np.exp(-60.0)], rtol=5e-7)
+
+
 @pytest.mark.parametrize("rest", [-0.1, -17.5])
 def test_the_sums_that_a_tpu_uses(rest):
     """One `segment_sum` in float32 is off by about 1e-3 here."""
@@ -170,8 +177,8 @@ def test_ids_of_any_integer_type(kind, padding):
 
 
 @needs_cpu
-def test_float32_takes_the_kernel():
-    assert uses_cpu_kernel(compiled_text(lambda x: both(x, jnp.arange(900) % 7, 7), jnp.ones(900)))
+def test_every_type_takes_the_kernel(dtype):
+    assert uses_cpu_kernel(compiled_text(lambda x: both(x, jnp.arange(900) % 7, 7), jnp.ones(900, dtype)))
 
 
 @pytest.mark.parametrize("function", [js.segment_softmax, js.segment_logsumexp])

@@ -1,15 +1,17 @@
-"""CPU kernels that do what `plain` does for float32, with sums in float64."""
+"""CPU kernels that do what `plain` does."""
 
 import math
 import operator
 
+import numpy as np
 from jax import Array
 
 from jaxsoftmax._backends.cpu import simd, vector_math
 from jaxsoftmax._backends.cpu.registry import obstacle
 from jaxsoftmax._backends.cpu.simd import FLOAT32, FLOAT64, Value, loop, where
 from jaxsoftmax._backends.cpu.xla_ffi import Frame
-from jaxsoftmax._segments.kernel import Kernel, Sizes, Step
+from jaxsoftmax._segments import plain
+from jaxsoftmax._segments.kernel import Kernel, Sizes, Span, Step
 
 __all__ = ["jacobian", "normalise", "obstacle"]
 
@@ -17,14 +19,23 @@ __all__ = ["jacobian", "normalise", "obstacle"]
 def normalise(ids: Array, x: Array, segments: int, with_probabilities: bool) -> tuple[Array, Array, Array]:
     sizes, width = Sizes.of(x, segments), x.shape[1]
     weights_shape = x.shape if with_probabilities else (sizes.parts * _chunk(width), width)
-    shapes = [sizes.tables(width, FLOAT32), (segments, width), weights_shape, sizes.tables(width, FLOAT64)]
-    top, excess, weights, _ = (_Softmax if with_probabilities else _Sums).call(sizes, (ids, x), shapes)
+    sums = [sizes.tables(width, x.dtype, wide=True)] * _table_count(x.dtype)
+    shapes = [sizes.tables(width, x.dtype), (segments, width), weights_shape, *sums]
+    top, excess, weights, *_ = (_Softmax if with_probabilities else _Sums).call(sizes, (ids, x), shapes)
     return top[0, : excess.size].reshape(excess.shape), excess, weights
 
 
 def jacobian(ids: Array, p: Array, vector: Array, segments: int) -> Array:
+    if p.dtype == np.float64:  # The kernel's accuracy comes from a wider type.
+        return plain.jacobian(ids, p, vector, segments)
     sizes = Sizes.of(p, segments)
-    return _Jacobian.call(sizes, (ids, p, vector), [p.shape, *[sizes.tables(p.shape[1], FLOAT64)] * 2])[0]
+    moments = [sizes.tables(p.shape[1], p.dtype, wide=True)] * 2
+    return _Jacobian.call(sizes, (ids, p, vector), [p.shape, *moments])[0]
+
+
+def _table_count(dtype: np.dtype) -> int:
+    """Float32 is summed in float64. Float64 has a second table instead, for what rounding takes."""
+    return 2 if dtype == np.float64 else 1
 
 
 def _chunk(width: int) -> int:
@@ -33,28 +44,30 @@ def _chunk(width: int) -> int:
 
 
 class _Sums(Kernel):
-    def __init__(self, frame: Frame, width: int):
-        super().__init__(frame, width)
+    def __init__(self, frame: Frame, width: int, dtype: np.dtype):
+        super().__init__(frame, width, dtype)
         self.x = frame.operand(1)
-        self.top, self.excess, self.weights, self.sums = map(frame.result, range(1, 5))
+        self.top, self.excess, self.weights = map(frame.result, range(1, 4))
+        self.sums = [frame.result(4 + i) for i in range(_table_count(dtype))]
 
     def steps(self) -> list[Step]:
         return [(self.find_maxima, self.merge_maxima), (self.add_weights, self.merge_sums)]
 
     def find_maxima(self, part: Value) -> None:
-        table = self.new_table(part, self.top, FLOAT32, -math.inf)
+        table = self.new_table(part, self.top, self.element, -math.inf)
         for entry, slot in self.members(*self.entries_of(part)):
             slot.update(table, simd.greater, entry.load(self.x))
 
     def merge_maxima(self) -> None:
-        self.merge(self.top, FLOAT32, simd.greater)
+        self.merge(self.top, self.element, simd.greater)
 
     def weights_of(self, part: Value, start: Value) -> Value:
         """Each of a part's chunks takes the place of the one before."""
-        return simd.offset(self.weights, (part * _chunk(self.width) - start) * self.width, FLOAT32)
+        return simd.offset(self.weights, (part * _chunk(self.width) - start) * self.width, self.element)
 
     def add_weights(self, part: Value) -> None:
-        table, (first, last) = self.new_table(part, self.sums, FLOAT64, 0), self.entries_of(part)
+        tables = [self.new_table(part, own, FLOAT64, 0) for own in self.sums]
+        first, last = self.entries_of(part)
         for start in loop(first, last, _chunk(self.width)):
             stop, weights = simd.lesser(start + _chunk(self.width), last), self.weights_of(part, start)
             for entry, slot in self.members(start, stop):
@@ -62,19 +75,34 @@ class _Sums(Kernel):
             for span in self.cover(start, stop):
                 span.update(weights, _weight, span.load(self.x))
             for entry, slot in self.members(start, stop):
-                slot.update(table, operator.add, entry.load(weights).convert(FLOAT64))
+                _add(slot, entry.load(weights).convert(FLOAT64), *tables)
 
     def merge_sums(self) -> None:
-        self.merge(self.sums, FLOAT64, operator.add)
+        for part in loop(1, self.sizes.parts):
+            for slot in self.slots():
+                for tables in self.sums:
+                    _add(slot, slot.load(self.table_of(part, tables, FLOAT64), FLOAT64), *self.sums)
         for slot in self.slots():
-            slot.store(self.excess, (slot.load(self.sums, FLOAT64) - 1).convert(FLOAT32))
+            total, *errors = (slot.load(tables, FLOAT64) for tables in self.sums)
+            slot.store(self.excess, sum(errors, total - 1).convert(self.element))
+
+
+def _add(slot: Span, value: Value, sums: Value, errors: Value | None = None) -> None:
+    total, lost = _two_sum(slot.load(sums, FLOAT64), value)
+    slot.store(sums, total)
+    if errors is not None:
+        slot.update(errors, operator.add, lost)
+
+
+def _two_sum(a: Value, b: Value) -> tuple[Value, Value]:
+    """`a + b` and its rounding error (Knuth)."""
+    total = a + b
+    part_of_b = total - a
+    return total, (a - (total - part_of_b)) + (b - part_of_b)
 
 
 def _weight(x: Value, top: Value) -> Value:
-    shifted = x - top
-    kept = shifted - x
-    lost = (x - (shifted - kept)) - (top + kept)  # Knuth's TwoSum.
-    return where(x.equals(top), 1, vector_math.exp_nonpositive(shifted, lost))
+    return where(x.equals(top), 1, vector_math.exp_nonpositive(*_two_sum(x, -top)))
 
 
 class _Softmax(_Sums):
@@ -93,19 +121,19 @@ class _Softmax(_Sums):
         super().merge_sums()
         for slot in self.slots():
             top = slot.load(self.top)
-            mass = where(top.equals(math.inf), math.nan, top.differs(-math.inf).convert(FLOAT32))
-            slot.store(self.sums, mass / (1 + slot.load(self.excess)))
+            mass = where(top.equals(math.inf), math.nan, top.differs(-math.inf).convert(self.element))
+            slot.store(self.sums[0], mass / (1 + slot.load(self.excess)))
 
     def scale_weights(self, part: Value) -> None:
         for entry, slot in self.members(*self.entries_of(part), clear=self.weights):
-            entry.update(self.weights, operator.mul, slot.load(self.sums))
+            entry.update(self.weights, operator.mul, slot.load(self.sums[0]))
 
 
 class _Jacobian(Kernel):
     """Rounded probabilities do not sum to 1. Dividing by their sum lets a confident entry keep its slope."""
 
-    def __init__(self, frame: Frame, width: int):
-        super().__init__(frame, width)
+    def __init__(self, frame: Frame, width: int, dtype: np.dtype):
+        super().__init__(frame, width, dtype)
         self.p, self.vector = map(frame.operand, (1, 2))
         self.result, self.masses, self.means = map(frame.result, range(1, 4))
 

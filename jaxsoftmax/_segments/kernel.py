@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxsoftmax._backends.cpu import pages, registry, simd, target, threads
-from jaxsoftmax._backends.cpu.simd import FLOAT32, INT32, INT64, Value, loop, when
+from jaxsoftmax._backends.cpu import pages, registry, simd, storage, target, threads
+from jaxsoftmax._backends.cpu.simd import INT32, INT64, Value, loop, when
 from jaxsoftmax._backends.cpu.vectors import cover
 from jaxsoftmax._backends.cpu.xla_ffi import Frame
 
@@ -29,9 +29,9 @@ class Sizes(NamedTuple):
         parts = min(x.size // _SMALLEST_PART, len(x) // (4 * segments), _MOST_PARTS)
         return cls(len(x), segments, parts & ~1 or 1)
 
-    def tables(self, width: int, element: Any) -> tuple[int, ...]:
-        """A shape of float32 with room for every part's table. JAX may not allow float64."""
-        return self.parts, (self.segments * width + _GAP) * simd.bit_width(element) // 32
+    def tables(self, width: int, dtype: np.dtype, wide: bool = False) -> tuple[int, ...]:
+        """A shape of `dtype` with room for each part's table. JAX may not allow a `wide` one's float64."""
+        return self.parts, (self.segments * width + _GAP) * (8 // dtype.itemsize if wide else 1)
 
 
 class Span(NamedTuple):
@@ -39,16 +39,19 @@ class Span(NamedTuple):
 
     start: Value
     lanes: int
+    element: Any
+    """The type of the logits, and of an array that is not said to have another."""
     mask: Value | None = None
 
-    def load(self, array: Value, element: Any = FLOAT32) -> Value:
+    def load(self, array: Value, element: Any = None) -> Value:
+        element = element or self.element
         return simd.load(simd.offset(array, self.start, element), element, self.lanes, self.mask)
 
     def store(self, array: Value, value: Value) -> None:
         simd.store(simd.offset(array, self.start, value.element), value, self.mask)
 
-    def fill(self, array: Value, number: float, element: Any = FLOAT32) -> None:
-        self.store(array, simd.constant(number, element, self.lanes))
+    def fill(self, array: Value, number: float, element: Any = None) -> None:
+        self.store(array, simd.constant(number, element or self.element, self.lanes))
 
     def update(self, array: Value, combine: Callable[[Value, Value], Value], value: Value) -> None:
         self.store(array, combine(value, self.load(array, value.element)))
@@ -61,8 +64,9 @@ Step = tuple[Callable[[Value], None], Callable[[], None]]
 class Kernel:
     """What follows ids goes an entry at a time. The rest takes whole vectors, however narrow an entry is."""
 
-    def __init__(self, frame: Frame, width: int):
-        self.frame, self.width, self.lanes = frame, width, target.processor().vector_bytes // 4
+    def __init__(self, frame: Frame, width: int, dtype: np.dtype):
+        self.frame, self.width, self.dtype = frame, width, dtype
+        self.element, self.lanes = storage.STORED_AS[dtype], target.processor().lanes(dtype)
         self.ids, self.step_number = frame.operand(0), frame.result(0)
         self.sizes, _ = frame.numbers(Sizes)
 
@@ -72,8 +76,9 @@ class Kernel:
     @classmethod
     def call(cls, sizes: Sizes, operands: Sequence[Array], shapes: Sequence[tuple[int, ...]]) -> Any:
         """`operands` are the ids, then arrays of entries. The results start at `frame.result(1)`."""
-        name = _target_name(cls, operands[1].shape[1])  # type: ignore[arg-type]
-        types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(2,), *shapes]]
+        width, dtype = operands[1].shape[1], operands[1].dtype
+        name = _target_name(cls, width, dtype)  # type: ignore[arg-type]
+        types = [jax.ShapeDtypeStruct(shape, dtype) for shape in [(2,), *shapes]]
         function = jax.ffi.ffi_call(name, types, vmap_method="sequential")
         return function(*operands, numbers=np.array(sizes, np.int64))[1:]
 
@@ -102,7 +107,7 @@ class Kernel:
     def cover(self, start: simd.Integer, stop: Value) -> Iterator[Span]:
         """Vectors that cover these rows of an array."""
         for position, mask in cover(start * self.width, stop * self.width, self.lanes):
-            yield Span(position, self.lanes, mask)
+            yield Span(position, self.lanes, self.element, mask)
 
     def members(self, start: Value, stop: Value, clear: Value | None = None) -> Iterator[tuple[Span, Span]]:
         """Each piece of these entries, with its segment's slot. Padding is skipped, and zeroed in `clear`."""
@@ -111,11 +116,14 @@ class Kernel:
             is_member = (segment >= 0) & (segment < self.sizes.segments)
             with when(is_member):
                 for column, lanes in self._pieces():
-                    yield Span(entry * self.width + column, lanes), Span(segment * self.width + column, lanes)
+                    own, slot = (
+                        Span(row * self.width + column, lanes, self.element) for row in (entry, segment)
+                    )
+                    yield own, slot
             if clear is not None:
                 with when(~is_member):
                     for column, lanes in self._pieces():
-                        Span(entry * self.width + column, lanes).fill(clear, 0)
+                        Span(entry * self.width + column, lanes, self.element).fill(clear, 0)
 
     def _pieces(self) -> Iterator[tuple[simd.Integer, int]]:
         whole = self.width // self.lanes * self.lanes
@@ -125,19 +133,19 @@ class Kernel:
             yield whole, self.width - whole
 
     def ask_for_huge_pages(self, entries: Value) -> None:
-        pages.ask_for_huge_pages(entries, self.sizes.entries * (4 * self.width))
+        pages.ask_for_huge_pages(entries, self.sizes.entries * (self.dtype.itemsize * self.width))
 
 
 @functools.cache
-def _target_name(kind: type[Kernel], width: int) -> str:
+def _target_name(kind: type[Kernel], width: int, dtype: np.dtype) -> str:
     def task(frame: Frame, part: Value) -> None:
-        kernel = kind(frame, width)
+        kernel = kind(frame, width, dtype)
         for number, (shared, _) in enumerate(kernel.steps()):
             with when(simd.load(kernel.step_number, INT64).equals(number)):
                 shared(part)
 
     def main(frame: Frame) -> None:
-        kernel = kind(frame, width)
+        kernel = kind(frame, width, dtype)
         for number, (_, finish) in enumerate(kernel.steps()):
             simd.store(kernel.step_number, simd.constant(number))
             threads.run_tasks(frame, kernel.sizes.parts, most_threads=kernel.sizes.parts)

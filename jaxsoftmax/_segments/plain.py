@@ -13,7 +13,7 @@ from jaxsoftmax._backends.xla import corrected_exp
 from jaxsoftmax._rows import exact_sum
 
 
-def _spread(values: Array, ids: Array) -> Array:
+def spread(values: Array, ids: Array) -> Array:
     """For each entry, its segment's value. Padding gets that of some other segment."""
     return values.at[ids].get(mode="clip", wrap_negative_indices=False)
 
@@ -25,25 +25,25 @@ def normalise(ids: Array, x: Array, segments: int, in_float64: bool) -> tuple[Ar
     """
     add = functools.partial(jax.ops.segment_sum, segment_ids=ids, num_segments=segments)
     top = jax.ops.segment_max(x, ids, segments)
-    own_top = _spread(top, ids)
+    own_top = spread(top, ids)
     weights = jnp.where(x == own_top, 1, corrected_exp(*exact_sum(x, -own_top)))
     if in_float64:
         excess = (add(weights.astype(jnp.float64)) - 1).astype(x.dtype)
     else:
         # Multiples of the total's ULP add up exactly, and what is left over is too small to go wrong.
-        grid = _spread(add(weights), ids)
+        grid = spread(add(weights), ids)
         coarse = (grid + weights) - grid
         sums = add(jnp.stack([coarse, weights - coarse], 1))  # XLA would merge two scatters that are added.
         excess = (sums[:, 0] - 1) + sums[:, 1]
     mass = jnp.where(top == jnp.inf, jnp.nan, (top != -jnp.inf).astype(x.dtype))
-    scale = _spread(mass / (1 + excess), ids)
+    scale = spread(mass / (1 + excess), ids)
     return top, excess, jnp.where(((ids >= 0) & (ids < segments))[:, None], weights * scale, 0)
 
 
 def jacobian(ids: Array, p: Array, vector: Array, segments: int) -> Array:
     """Multiplies by the softmax's Jacobian. A second centring recovers what the first cancelled."""
     for _ in range(2):
-        vector = jnp.where(p == 0, 0, vector) - _spread(mean(ids, p, vector, segments), ids)
+        vector = jnp.where(p == 0, 0, vector) - spread(mean(ids, p, vector, segments), ids)
     return _weigh(p, vector)
 
 

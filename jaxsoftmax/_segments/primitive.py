@@ -10,11 +10,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.interpreters import ad, batching
 
 from jaxsoftmax._rows import lowering
 from jaxsoftmax._segments import plain
+
+_FAINT = 2.0**-10
 
 
 def _define(name: str, lower: Callable[..., list[Array]], result_types: Callable[..., Any]) -> Any:
@@ -34,7 +36,7 @@ def _cpu_kernels(program: lowering.Program, x: Array) -> Any:
     """Their module, or None if they cannot run."""
     if program.platform == "cpu" and program.sees_one_device and not program.obstacle:
         cpu = importlib.import_module("jaxsoftmax._segments.cpu")
-        if x.dtype == jnp.float32 and x.size and not cpu.obstacle([x.dtype]):
+        if x.size and not cpu.obstacle([x.dtype]):
             return cpu
     return None
 
@@ -50,15 +52,30 @@ def _normalise(
     program: lowering.Program, ids: Array, x: Array, *, segments: int, with_probabilities: bool
 ) -> list[Array]:
     """Each segment's logsumexp, followed by the probabilities if they are asked for."""
-    if cpu := _cpu_kernels(program, x):
-        results = _over_batch(cpu.normalise, ids, x, segments=segments, with_probabilities=with_probabilities)
-    else:
-        # Without x64, float64 is safe only here, where no transformation will see it. A TPU has none.
-        in_float64 = program.platform is not None and x.dtype == jnp.float32
+    cpu = _cpu_kernels(program, x)
+    # Without x64, float64 is safe only here, where no transformation will see it. A TPU has none.
+    in_float64 = program.platform is not None and x.dtype == jnp.float32
+
+    def normalise(x: Array, with_probabilities: bool) -> tuple[Array, Array, Array]:
+        if cpu:
+            return _over_batch(
+                cpu.normalise, ids, x, segments=segments, with_probabilities=with_probabilities
+            )
         with jax.enable_x64(in_float64 or jax.enable_x64.value):
-            results = _over_batch(plain.normalise, ids, x, segments=segments, in_float64=in_float64)
-    top, excess, probabilities = results
-    return [top + jnp.log1p(excess), probabilities][: 1 + with_probabilities]
+            return _over_batch(plain.normalise, ids, x, segments=segments, in_float64=in_float64)
+
+    top, excess, probabilities = normalise(x, with_probabilities)
+    # Beside the maximum's 1, even float64 loses digits that a logsumexp next to zero needs. That is rare,
+    # and a second round without the maximum finds them.
+    is_faint = (jnp.abs(top) < _FAINT) & (excess < _FAINT)
+
+    def recovered() -> Array:
+        peaks = x == _over_batch(lambda ids, top: plain.spread(top, ids), ids, top)
+        second, second_excess, _ = normalise(jnp.where(peaks, -jnp.inf, x), with_probabilities=False)
+        return jnp.where(is_faint, jnp.exp(second) * ((1 + second_excess) / jnp.exp(top)), excess)
+
+    exact = lax.cond(is_faint.any(), recovered, lambda: excess) if in_float64 else excess
+    return [top + jnp.log1p(exact), probabilities][: 1 + with_probabilities]
 
 
 def _normalise_types(ids: Any, x: Any, *, segments: int, with_probabilities: bool) -> list[Any]:
