@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import AxisType
 
 import jaxsoftmax as js
-from tests.operations import each_name, needs_cpu, needs_devices, ours, scalar_loss
+from tests.operations import compiled_text, each_name, needs_cpu, needs_devices, ours, scalar_loss
 
 pytestmark = needs_cpu
 
@@ -70,7 +69,6 @@ def test_inside_shard_map(rng):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux is asked for huge pages")
-@needs_devices
 @pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
 def test_asking_for_huge_pages_ahead_takes_no_memory(name, rng):
     left, right = (jnp.asarray(rng.integers(-2, 3, (n, 8)), jnp.float32) for n in (4400, 1000))
@@ -83,15 +81,8 @@ def test_asking_for_huge_pages_ahead_takes_no_memory(name, rng):
     assert program.memory_analysis().temp_size_in_bytes < 4400 * 1000 * 4 * (
         0.1 if name == "softmax" else 1.1
     )
-    in_loop = jax.jit(lambda left: lax.map(head, left[None])[0])
-    on_shards = jax.shard_map(
-        head,
-        mesh=jax.make_mesh((4,), ("rows",), (AxisType.Auto,)),
-        in_specs=jax.P("rows"),
-        out_specs=jax.P("rows"),
-    )
-    for function in (program, in_loop, jax.jit(on_shards)):
-        np.testing.assert_array_equal(function(left), head(left))
+    np.testing.assert_array_equal(program(left), head(left))
+    assert "prepare_memory" not in compiled_text(lambda left: lax.map(head, jnp.stack([left, left])), left)
 
 
 def test_half_precision_overflow_stays_visible():

@@ -69,8 +69,10 @@ class RowCall:
     """Whether a kernel may compute its operands itself, and so round them differently from XLA."""
     spent: int | None = None
     """The position of an operand that programs rarely need afterwards."""
-    temporaries: tuple[int, ...] = ()
-    """The positions of full-sized operands that XLA computes in the same program. Set during lowering."""
+    overwritten: int | None = None
+    """The position of the operand whose memory the result takes. Set during lowering."""
+    fresh: tuple[int, ...] = ()
+    """The positions of operands that XLA is likely to write to unmapped memory. Set during lowering."""
     linear: bool = False
     """Whether the formula is linear in its last operand, and JAX may want to transpose it."""
     on_gpu: bool = False
@@ -87,11 +89,6 @@ class RowCall:
     def precise(self) -> bool:
         """False when every result is rounded to half precision, which hides float32's last bits."""
         return any(dtype.itemsize >= 4 for dtype in self.result_dtypes)
-
-    @property
-    def overwritten(self) -> int | None:
-        """The position of the operand whose memory the result takes."""
-        return self.spent if self.spent in self.temporaries else None
 
     def widen(self, x: Array) -> Array:
         return x.astype(self.compute_dtype) if jnp.issubdtype(x.dtype, jnp.inexact) else x

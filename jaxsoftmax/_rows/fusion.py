@@ -18,7 +18,7 @@ from jax.core import ShapedArray
 
 from jaxsoftmax._backends import cpu
 from jaxsoftmax._backends.interface import Row, RowCall, joint_shape
-from jaxsoftmax._rows.producers import Source, Step, producer, sources
+from jaxsoftmax._rows.producers import Source, Step, is_lowering_main, producer, sources
 
 Recipe = Step | int
 """Steps whose sources have been replaced by their positions among the kernel's operands."""
@@ -54,7 +54,9 @@ def _with_temporaries(call: RowCall, made: Sequence[Step | Source], arrays: list
     temporaries = tuple(i for i, x in enumerate(arrays) if x.shape == shape and x.is_temporary)
     spendable = [] if call.spent is None or call.reduces else sources(made[call.spent])
     fitting = (i for i in temporaries if arrays[i] in spendable and (arrays[i].dtype,) == call.result_dtypes)
-    return dataclasses.replace(call, temporaries=temporaries, spent=next(fitting, None))
+    # A loop reuses its memory, and XLA cannot simplify one that has a call to prepare it.
+    fresh = temporaries if is_lowering_main() else ()
+    return dataclasses.replace(call, overwritten=next(fitting, None), fresh=fresh)
 
 
 def _recipe(made: Step | Source, arrays: list[Source]) -> Recipe:

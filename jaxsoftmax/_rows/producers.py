@@ -74,6 +74,12 @@ def sources(made: Step | Source) -> list[Source]:
     return [made] if isinstance(made, Source) else [x for part in made.inputs for x in sources(part)]
 
 
+def is_lowering_main() -> bool:
+    """Whether new operations go straight into the program's entry function, outside any loop or call."""
+    owner = ir.InsertionPoint.current.block.owner.operation
+    return owner.name == "func.func" and owner.attributes["sym_name"].value == "main"
+
+
 class _Opaque(Exception):
     """XLA needs a pass of its own to make this value, and will do the steps around it on the way."""
 

@@ -62,10 +62,8 @@ def run(call: RowCall, operands: Sequence[Array]) -> list[Array]:
     planned = plan(call, operands)
     results = [jax.ShapeDtypeStruct(call.result_shape(shape), dtype) for dtype in call.result_dtypes]
     scratch = [jax.ShapeDtypeStruct((planned.scratch_bytes // 4,), np.int32)] if planned.scratch_bytes else []
-    if call.temporaries:
-        prepare_memory(
-            [*(operands[i] for i in call.temporaries), *(results if call.overwritten is None else [])]
-        )
+    if call.fresh:
+        prepare_memory([*(operands[i] for i in call.fresh), *(results if call.overwritten is None else [])])
     aliases = {} if call.overwritten is None else {call.overwritten: 0}
     function = jax.ffi.ffi_call(
         tasks.target_name(planned.kernel), results + scratch, input_output_aliases=aliases
