@@ -71,8 +71,10 @@ class RowCall:
     """The position of an operand that programs rarely need afterwards."""
     overwritten: int | None = None
     """The position of the operand whose memory the result takes. Set during lowering."""
-    fresh: tuple[int, ...] = ()
-    """The positions of operands that XLA is likely to write to unmapped memory. Set during lowering."""
+    temporaries: tuple[int, ...] = ()
+    """The positions of full-sized operands that XLA computes in the same program. Set during lowering."""
+    runs_once: bool = False
+    """Whether the call is known to be outside any loop. Set during lowering."""
     linear: bool = False
     """Whether the formula is linear in its last operand, and JAX may want to transpose it."""
     on_gpu: bool = False

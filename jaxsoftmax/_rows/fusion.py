@@ -28,7 +28,7 @@ def fuse(
     call: RowCall, values: Sequence[Any], types: Sequence[ShapedArray], functions: Any
 ) -> tuple[RowCall, list[Source]] | None:
     """A call with the same results and the arrays to give it, or None if no kernel will run it."""
-    shape = joint_shape(types)
+    shape, call = joint_shape(types), dataclasses.replace(call, runs_once=is_lowering_main())
     if 0 in shape or not cpu.is_faster(call, types) or cpu.obstacle(call, types):
         return None
     given = [Source(value, x.shape, x.dtype) for value, x in zip(values, types, strict=True)]
@@ -54,9 +54,7 @@ def _with_temporaries(call: RowCall, made: Sequence[Step | Source], arrays: list
     temporaries = tuple(i for i, x in enumerate(arrays) if x.shape == shape and x.is_temporary)
     spendable = [] if call.spent is None or call.reduces else sources(made[call.spent])
     fitting = (i for i in temporaries if arrays[i] in spendable and (arrays[i].dtype,) == call.result_dtypes)
-    # A loop reuses its memory, and XLA cannot simplify one that has a call to prepare it.
-    fresh = temporaries if is_lowering_main() else ()
-    return dataclasses.replace(call, overwritten=next(fitting, None), fresh=fresh)
+    return dataclasses.replace(call, overwritten=next(fitting, None), temporaries=temporaries)
 
 
 def _recipe(made: Step | Source, arrays: list[Source]) -> Recipe:

@@ -17,14 +17,17 @@ from jaxsoftmax._backends.cpu.plan import Plan, dimensions, plan
 from jaxsoftmax._backends.interface import RowCall, joint_shape
 from jaxsoftmax._backends.schedule import ancestors, schedule
 
-_FEWEST_ENTRIES = 32  # XLA can merge smaller calls into the code around them, which a kernel prevents.
+_FEWEST_ENTRIES = 12  # Plain JAX is as fast on fewer, and needs no compiler of ours.
+_FEWEST_IN_A_LOOP = 32  # XLA compiles a loop over less as a whole, which a kernel prevents.
 _LONG_FORMULA = 180  # Operations. XLA would hand even a few entries of so much work to another thread.
 _SMALLEST_TILE = 128  # Entries. With fewer, expanding a broadcast operand costs less than starting each tile.
 
 
 def is_faster(call: RowCall, operands: Sequence[ShapedArray]) -> bool:
     is_long = len(ancestors(schedule(call, operands).results)) >= _LONG_FORMULA
-    return is_long or math.prod(joint_shape(operands)) >= _FEWEST_ENTRIES
+    return is_long or math.prod(joint_shape(operands)) >= (
+        _FEWEST_ENTRIES if call.runs_once else _FEWEST_IN_A_LOOP
+    )
 
 
 def obstacle(call: RowCall, operands: Sequence[Any]) -> str | None:
@@ -62,8 +65,11 @@ def run(call: RowCall, operands: Sequence[Array]) -> list[Array]:
     planned = plan(call, operands)
     results = [jax.ShapeDtypeStruct(call.result_shape(shape), dtype) for dtype in call.result_dtypes]
     scratch = [jax.ShapeDtypeStruct((planned.scratch_bytes // 4,), np.int32)] if planned.scratch_bytes else []
-    if call.fresh:
-        prepare_memory([*(operands[i] for i in call.fresh), *(results if call.overwritten is None else [])])
+    # A loop reuses its memory, and XLA cannot simplify one that has a call to prepare it.
+    if call.temporaries and call.runs_once:
+        prepare_memory(
+            [*(operands[i] for i in call.temporaries), *(results if call.overwritten is None else [])]
+        )
     aliases = {} if call.overwritten is None else {call.overwritten: 0}
     function = jax.ffi.ffi_call(
         tasks.target_name(planned.kernel), results + scratch, input_output_aliases=aliases
