@@ -77,7 +77,7 @@ def sources(made: Step | Source) -> list[Source]:
 def is_lowering_main() -> bool:
     """Whether new operations go straight into the program's entry function, outside any loop or call."""
     owner = ir.InsertionPoint.current.block.owner.operation
-    return owner.name == "func.func" and owner.attributes["sym_name"].value == "main"
+    return owner.name == "func.func" and ir.StringAttr(owner.attributes["sym_name"]).value == "main"
 
 
 class _Opaque(Exception):
