@@ -106,6 +106,13 @@ def test_work_that_is_left_to_xla(producer, rng):
     np.testing.assert_array_equal(jax.jit(lambda x: js.softmax(producer(x)))(x), js.softmax(producer(x)))
 
 
+def test_logits_from_an_exported_function_of_any_batch_size(rng):
+    x, *_ = arguments((61, 333), "float32", rng)
+    any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 333"), x.dtype)
+    model = jax.export.export(jax.jit(lambda x: jnp.where(x > 0, x * 2, x)))(any_batch).call
+    np.testing.assert_array_equal(jax.jit(lambda x: js.softmax(model(x)))(x), js.softmax(model(x)))
+
+
 @each_name
 def test_gradients(name, rng):
     x, bias, _ = arguments((61, 333), "float32", rng)

@@ -30,6 +30,7 @@ def run(program: Program, *operands: Array, call: RowCall, **_: Any) -> list[Arr
 
 
 def fuse(*context: Any, call: RowCall, **others: Any) -> Any:
+    """`fusion.fuse`, for a call that may become a single CPU kernel."""
     if not call.is_formula or call.axis_name or call.implementation == "xla":
         return None
     from jaxsoftmax._rows import fusion  # It imports the kernels, which is slow.

@@ -57,9 +57,8 @@ def define_fusing_primitive(
 
     def lower(ctx: mlir.LoweringRuleContext, *values: Any, **parameters: Any) -> Any:
         module = ctx.module_context
-        may_fuse = (
-            list(module.platforms) == ["cpu"] and _sees_one_device(module.axis_context) and not _obstacle(ctx)
-        )
+        on_one_cpu = list(module.platforms) == ["cpu"] and _sees_one_device(module.axis_context)
+        may_fuse = on_one_cpu and not _obstacle(ctx)
         if may_fuse and (fused := fuse(values, ctx.avals_in, module.symbol_table, **parameters)):
             parameters, sources = fused
             types = [ctx.avals_out[0].update(shape=x.shape, dtype=x.dtype) for x in sources]

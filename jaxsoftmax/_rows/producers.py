@@ -127,7 +127,7 @@ class _Reader:
 
     def _dtype(self, value: Any) -> np.dtype:
         dtype = _DTYPES.get(str(value.type.element_type))
-        if dtype is None or dtype != canonicalize_dtype(dtype):
+        if dtype is None or dtype != canonicalize_dtype(dtype) or not value.type.has_static_shape:
             raise _Opaque
         if _is_float(dtype) and dtype.itemsize > self.widest.itemsize:
             raise _Opaque

@@ -16,7 +16,7 @@ from jax.interpreters import ad, batching
 from jaxsoftmax._rows import lowering
 from jaxsoftmax._segments import plain
 
-_FAINT = 2.0**-10
+_FAINT = 2.0**-10  # A maximum or an excess above this hides what a float64 sum loses.
 
 
 def _define(name: str, lower: Callable[..., list[Array]], result_types: Callable[..., Any]) -> Any:

@@ -25,9 +25,8 @@ _SMALLEST_TILE = 128  # Entries. With fewer, expanding a broadcast operand costs
 
 def is_faster(call: RowCall, operands: Sequence[ShapedArray]) -> bool:
     is_long = len(ancestors(schedule(call, operands).results)) >= _LONG_FORMULA
-    return is_long or math.prod(joint_shape(operands)) >= (
-        _FEWEST_ENTRIES if call.runs_once else _FEWEST_IN_A_LOOP
-    )
+    fewest = _FEWEST_ENTRIES if call.runs_once else _FEWEST_IN_A_LOOP
+    return is_long or math.prod(joint_shape(operands)) >= fewest
 
 
 def obstacle(call: RowCall, operands: Sequence[Any]) -> str | None:
@@ -67,13 +66,11 @@ def run(call: RowCall, operands: Sequence[Array]) -> list[Array]:
     scratch = [jax.ShapeDtypeStruct((planned.scratch_bytes // 4,), np.int32)] if planned.scratch_bytes else []
     # A loop reuses its memory, and XLA cannot simplify one that has a call to prepare it.
     if call.temporaries and call.runs_once:
-        prepare_memory(
-            [*(operands[i] for i in call.temporaries), *(results if call.overwritten is None else [])]
-        )
+        written = results if call.overwritten is None else []
+        prepare_memory([*(operands[i] for i in call.temporaries), *written])
+    name = tasks.target_name(planned.kernel)
     aliases = {} if call.overwritten is None else {call.overwritten: 0}
-    function = jax.ffi.ffi_call(
-        tasks.target_name(planned.kernel), results + scratch, input_output_aliases=aliases
-    )
+    function = jax.ffi.ffi_call(name, results + scratch, input_output_aliases=aliases)
     return list(function(*operands, numbers=planned.numbers))[: len(results)]
 
 
