@@ -34,6 +34,8 @@ def as_on_a_gpu(monkeypatch):
 )
 def test_hard_rows(name, length, inner, dtype, rng):
     """With its mask, a row of 16,384 is too long for one fusion."""
+    if length == 16_384 and jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu":
+        pytest.skip("on a CPU, which never gets this form, this JAX's `minimum` of a large array drops NaN")
     test_accuracy.test_hard_rows(name, length, inner, jax.numpy.dtype(dtype), "xla", rng)
 
 
