@@ -158,3 +158,12 @@ def test_errors():
         js.kl_divergence([0, 0], [0, 0, 0])
     with pytest.raises(TypeError, match=r"entropy: `logits`.*complex64"):
         js.entropy([1j])
+
+
+def test_a_nan_row_stays_nan_among_many(implementation, rng):
+    p, q = rng.standard_normal((2, 40_000, 8), np.float32)
+    p[3, 2] = np.nan
+    for pair in ((p, q), (q, p)):
+        assert np.flatnonzero(np.isnan(js.kl_divergence(*pair, implementation=implementation))).tolist() == [
+            3
+        ]

@@ -176,7 +176,8 @@ def _kl_divergence(row: Row, logits: Logits, q_logits: Array) -> tuple[Array, _K
     mean = (peaks.difference + summary.finite_others.difference) / summary.p_total
     value = mean + p.unless_empty(log_ratio)
     value += jnp.where(summary.is_infinite, jnp.inf, jnp.zeros_like(value))
-    return refined(value, jnp.maximum(value, 0)), summary
+    # Not `maximum`, which drops NaN from a large array on a CPU in jax 0.10.
+    return refined(value, jnp.where(value < 0, 0, value)), summary
 
 
 def _pair(

@@ -11,6 +11,11 @@ from tests import test_accuracy, test_derivatives
 from tests.operations import each_name, ours
 from tests.reference import assert_accurate
 
+needs_nan_from_minimum = pytest.mark.skipif(
+    jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu",
+    reason="on a CPU, which never gets this form, this JAX's `minimum` of a large array drops NaN",
+)
+
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
@@ -30,12 +35,15 @@ def as_on_a_gpu(monkeypatch):
 @each_name
 @pytest.mark.parametrize(
     ("length", "inner", "dtype"),
-    [(21, False, "float32"), (21, False, "bfloat16"), (16_384, False, "float32"), (37, True, "float32")],
+    [
+        (21, False, "float32"),
+        (21, False, "bfloat16"),
+        pytest.param(16_384, False, "float32", marks=needs_nan_from_minimum),
+        (37, True, "float32"),
+    ],
 )
 def test_hard_rows(name, length, inner, dtype, rng):
     """With its mask, a row of 16,384 is too long for one fusion."""
-    if length == 16_384 and jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu":
-        pytest.skip("on a CPU, which never gets this form, this JAX's `minimum` of a large array drops NaN")
     test_accuracy.test_hard_rows(name, length, inner, jax.numpy.dtype(dtype), "xla", rng)
 
 
