@@ -30,16 +30,22 @@ def attention_loss(nn: Any, q: Array) -> Array:
 
 ON_LOGITS: dict[str, Pattern] = {
     "softmax(x / 0.7)": lambda nn, x, h, w, b: nn.softmax(x / 0.7),
-    "log_softmax(where(b > 0, x + b, -1e9))": lambda nn, x, h, w, b: nn.log_softmax(jnp.where(b > 0, x + b, -1e9)),
+    "log_softmax(where(b > 0, x + b, -1e9))": lambda nn, x, h, w, b: nn.log_softmax(
+        jnp.where(b > 0, x + b, -1e9)
+    ),
     "logsumexp(x[:, :1] + b)": lambda nn, x, h, w, b: nn.logsumexp(x[:, :1] + b, -1),
     "softmax(h @ w + b)": lambda nn, x, h, w, b: nn.softmax(h @ w + b),
     "softmax(tanh(x))": lambda nn, x, h, w, b: nn.softmax(jnp.tanh(x)),
-    "gradient of log_softmax(h @ w + b)": lambda nn, x, *layer: jax.grad(classifier_loss, (1, 2, 3))(nn, *layer),
+    "gradient of log_softmax(h @ w + b)": lambda nn, x, *layer: jax.grad(classifier_loss, (1, 2, 3))(
+        nn, *layer
+    ),
 }
 IN_ATTENTION: dict[str, Pattern] = {
     "softmax(s) @ v": lambda nn, q: nn.softmax(q @ q.mT / 8) @ q,
     "its gradient": jax.grad(attention_loss, 1),
-    "softmax(where(causal, s, -1e9)) @ v": lambda nn, q: nn.softmax(jnp.where(causal(q), q @ q.mT / 8, -1e9)) @ q,
+    "softmax(where(causal, s, -1e9)) @ v": lambda nn, q: (
+        nn.softmax(jnp.where(causal(q), q @ q.mT / 8, -1e9)) @ q
+    ),
     "softmax(s, where=causal) @ v": lambda nn, q: nn.softmax(q @ q.mT / 8, where=causal(q)) @ q,
 }
 
