@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jaxsoftmax as js
+from benchmarks.timing import scratch_bytes
 from tests.operations import compiled_text, each_name, needs_cpu, needs_devices, ours, scalar_loss
 
 pytestmark = needs_cpu
@@ -29,13 +30,9 @@ def arguments(shape, dtype, rng):
     return x, bias, jnp.asarray(rng.integers(0, shape[1], (shape[0], 1)))
 
 
-def scratch(function, *arrays):
-    return jax.jit(function).lower(*arrays).compile().memory_analysis().temp_size_in_bytes
-
-
 def check_fused(function, *arrays):
     np.testing.assert_array_equal(jax.jit(function)(*arrays), function(*arrays))
-    assert scratch(function, *arrays) < arrays[0].nbytes // 2
+    assert scratch_bytes(function, *arrays) < arrays[0].nbytes // 2
 
 
 @pytest.mark.parametrize("producer", PRODUCERS)
@@ -141,4 +138,4 @@ def test_softmax_writes_over_a_product(shape, axis, masked, rng):
     expected = both(left, right)
     np.testing.assert_array_equal(jax.jit(lambda *a: both(*a)[0])(left, right), expected[0])
     np.testing.assert_array_equal(jax.jit(both)(left, right), expected)
-    assert scratch(lambda *a: both(*a)[0], left, right) < expected[0].nbytes // 2
+    assert scratch_bytes(lambda *a: both(*a)[0], left, right) < expected[0].nbytes // 2

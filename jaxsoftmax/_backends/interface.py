@@ -119,6 +119,13 @@ def joint_shape(operands: Sequence[Any]) -> tuple[int, ...]:
     return tuple(jnp.broadcast_shapes(*(x.shape for x in operands)))
 
 
+def whole_over(axes: Sequence[int], shape: tuple[int, ...], x: Array) -> Array:
+    """`x`, broadcast over all of `axes` if it varies over any. They then merge into one dimension."""
+    if all(x.shape[axis] == 1 for axis in axes):
+        return x
+    return jnp.broadcast_to(x, [shape[axis] if axis in axes else size for axis, size in enumerate(x.shape)])
+
+
 @jax.custom_jvp
 def refined(rough: Array, exact: Array) -> Array:
     """The value of `exact` with the derivatives of `rough`, a plainer form of the same quantity."""

@@ -39,6 +39,7 @@ def as_on_a_gpu(monkeypatch):
         (21, False, "float32"),
         (21, False, "bfloat16"),
         pytest.param(16_384, False, "float32", marks=needs_nan_from_minimum),
+        (20_000, False, "float32"),
         (37, True, "float32"),
     ],
 )

@@ -14,7 +14,7 @@ from jax.core import ShapedArray
 from jaxsoftmax._backends.cpu import elementwise, registry, tasks
 from jaxsoftmax._backends.cpu.pages import prepare_memory
 from jaxsoftmax._backends.cpu.plan import Plan, dimensions, plan
-from jaxsoftmax._backends.interface import RowCall, joint_shape
+from jaxsoftmax._backends.interface import RowCall, joint_shape, whole_over
 from jaxsoftmax._backends.schedule import ancestors, schedule
 
 _FEWEST_ENTRIES = 12  # Plain JAX is as fast on fewer, and needs no compiler of ours.
@@ -29,8 +29,12 @@ def is_faster(call: RowCall, operands: Sequence[ShapedArray]) -> bool:
     return is_long or math.prod(joint_shape(operands)) >= fewest
 
 
+def storage_obstacle(call: RowCall, operands: Sequence[Any]) -> str | None:
+    return registry.obstacle([*(x.dtype for x in operands), *call.result_dtypes])
+
+
 def obstacle(call: RowCall, operands: Sequence[Any]) -> str | None:
-    if problem := registry.obstacle([*(x.dtype for x in operands), *call.result_dtypes]):
+    if problem := storage_obstacle(call, operands):
         return problem
     nodes = ancestors(schedule(call, operands).results)
     if problem := registry.obstacle({node.dtype for node in nodes}):
@@ -57,11 +61,11 @@ def _has_tiny_tiles(planned: Plan) -> bool:
 def run(call: RowCall, operands: Sequence[Array]) -> list[Array]:
     if _has_scattered_rows(call, operands):
         return _run_on_copies(call, operands)
-    shape = joint_shape(operands)
-    if _has_tiny_tiles(plan(call, operands)):
+    shape, planned = joint_shape(operands), plan(call, operands)
+    if _has_tiny_tiles(planned):
         batch_axes = [axis for axis in range(len(shape)) if axis not in call.axes]
-        operands = [_whole_over(batch_axes, shape, x) for x in operands]
-    planned = plan(call, operands)
+        operands = [whole_over(batch_axes, shape, x) for x in operands]
+        planned = plan(call, operands)
     results = [jax.ShapeDtypeStruct(call.result_shape(shape), dtype) for dtype in call.result_dtypes]
     scratch = [jax.ShapeDtypeStruct((planned.scratch_bytes // 4,), np.int32)] if planned.scratch_bytes else []
     # A loop reuses its memory, and XLA cannot simplify one that has a call to prepare it.
@@ -74,17 +78,10 @@ def run(call: RowCall, operands: Sequence[Array]) -> list[Array]:
     return list(function(*operands, numbers=planned.numbers))[: len(results)]
 
 
-def _whole_over(axes: Sequence[int], shape: tuple[int, ...], x: Array) -> Array:
-    """`x`, broadcast over all of `axes` if it varies over any. They then merge into one dimension."""
-    if all(x.shape[axis] == 1 for axis in axes):
-        return x
-    return jnp.broadcast_to(x, [shape[axis] if axis in axes else size for axis, size in enumerate(x.shape)])
-
-
 def _run_on_copies(call: RowCall, operands: Sequence[Array]) -> list[Array]:
     """For joint axes that are not neighbours, or that an operand is broadcast over only in part."""
     shape = joint_shape(operands)
     together = tuple(range(call.axes[-1] + 1 - len(call.axes), call.axes[-1] + 1))
-    gathered = [jnp.moveaxis(_whole_over(call.axes, shape, x), call.axes, together) for x in operands]
+    gathered = [jnp.moveaxis(whole_over(call.axes, shape, x), call.axes, together) for x in operands]
     results = run(dataclasses.replace(call, axes=together), gathered)
     return [jnp.moveaxis(result, together, call.axes) for result in results]

@@ -20,7 +20,7 @@ from jaxsoftmax._backends.gpu.partials import Partial
 from jaxsoftmax._backends.gpu.plan import Card, plan
 from jaxsoftmax._backends.gpu.share import Piece, Share
 from jaxsoftmax._backends.gpu.team import Team
-from jaxsoftmax._backends.interface import RowCall, joint_shape
+from jaxsoftmax._backends.interface import RowCall, joint_shape, whole_over
 from jaxsoftmax._backends.schedule import REDUCTIONS, Node, Schedule, ancestors, schedule
 
 
@@ -33,7 +33,7 @@ def run(machine: Machine, card: Card, call: RowCall, operands: Sequence[Array]) 
         return [jnp.moveaxis(x, last, call.axes) for x in results]
     work = schedule(call, operands)
     with jax.enable_x64(True):  # Sums are kept in float64.
-        return _launch(machine, card, call, work, [_spanning_row(x, call.axes, shape) for x in operands])
+        return _launch(machine, card, call, work, [whole_over(call.axes, shape, x) for x in operands])
 
 
 def _launch(
@@ -63,13 +63,6 @@ def _launch(
         (staged, mailboxes.types()),
     )
     return [x.reshape(call.result_shape(layout.shape)) for x in results]
-
-
-def _spanning_row(x: Array, axes: tuple[int, ...], shape: tuple[int, ...]) -> Array:
-    """Expands an operand that is broadcast along only some of the row's axes."""
-    if all(x.shape[axis] == 1 for axis in axes):
-        return x
-    return jnp.broadcast_to(x, [shape[axis] if axis in axes else size for axis, size in enumerate(x.shape)])
 
 
 def _empty(stage: Sequence[Node], call: RowCall) -> list[Partial]:

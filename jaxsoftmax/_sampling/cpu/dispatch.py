@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 
-from jaxsoftmax._backends.cpu import registry, simd, threads
+from jaxsoftmax._backends.cpu import dispatch, registry, simd, threads
 from jaxsoftmax._backends.cpu.vectors import Line
 from jaxsoftmax._backends.cpu.xla_ffi import Frame
 from jaxsoftmax._backends.interface import RowCall, joint_shape
@@ -35,7 +35,7 @@ def is_faster(call: RowCall, operands: Sequence[ShapedArray]) -> bool:
 
 
 def obstacle(call: RowCall, operands: Sequence[ShapedArray]) -> str | None:
-    return registry.obstacle([*(x.dtype for x in operands), *call.result_dtypes])
+    return dispatch.storage_obstacle(call, operands)
 
 
 def run(call: RowCall, operands: Sequence[Array]) -> list[Array]:
