@@ -13,7 +13,7 @@ from tests.reference import assert_accurate
 
 ROWS = 14
 # (row length, whether rows are the inner axis): shorter than a vector, a few vectors, a loop, segments.
-LAYOUTS = [(3, False), (8, False), (21, False), (1000, False), (70_001, False), (37, True), (9_001, True)]
+LAYOUTS = [*((length, False) for length in (3, 8, 21, 1000, 70_001)), (5, True), (37, True), (9_001, True)]
 
 
 def hard_rows(length, dtype, rng):
@@ -62,7 +62,7 @@ def test_long_sums_and_many_tiles(name, shape, axis, implementation, rng):
         assert_accurate(name, ours(name, implementation)(x, axis), x, axis)
 
 
-@pytest.mark.parametrize(("length", "width"), [(3, 2), (21, 3), (5, 7), (300, 8), (9_001, 14)])
+@pytest.mark.parametrize(("length", "width"), [(3, 2), (21, 3), (5, 20), (13, 35), (301, 8), (9_001, 14)])
 def test_a_middle_axis_before_a_narrow_one(length, width, dtype, implementation, rng):
     def in_blocks(rows):
         return np.resize(rows, (37, width, length)).swapaxes(1, 2)
@@ -72,6 +72,22 @@ def test_a_middle_axis_before_a_narrow_one(length, width, dtype, implementation,
     assert_accurate(
         "logsumexp", js.logsumexp(x, 1, where=keep[:1], implementation=implementation), x, 1, keep[:1]
     )
+
+
+@pytest.mark.parametrize(("length", "width"), [(257, 2), (1024, 3), (333, 16), (150, 63), (70_001, 5)])
+def test_a_long_axis_before_a_narrow_one(length, width, implementation, rng):
+    x = 4 * rng.standard_normal((3, length, width), np.float32)
+    x[0, -1] += 20
+    temperature = 2.0 ** rng.integers(-2, 3, (3, width)).astype(np.float32)
+    cooled = js.log_softmax(x, 1, temperature=temperature, implementation=implementation)
+    assert_accurate("log_softmax", cooled, x / temperature[:, None], 1)
+    for keep in (rng.random(shape) < 0.7 for shape in [(3, 1, width), (3, length, 1)]):
+        assert_accurate(
+            "logsumexp", js.logsumexp(x, 1, where=keep, implementation=implementation), x, 1, keep
+        )
+    labels = rng.integers(0, length, (3, width), np.int32)
+    expected = -np.take_along_axis(reference.log_softmax(x, 1), labels[:, None], 1)[:, 0]
+    assert reference.ulps(js.cross_entropy(x, labels, 1, implementation=implementation), expected) <= 8
 
 
 @st.composite

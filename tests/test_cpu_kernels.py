@@ -31,7 +31,7 @@ import hashlib, jax, numpy as np, jaxsoftmax as js
 from tests.reference import assert_accurate
 digest, rng = hashlib.sha256(), np.random.default_rng(0)
 for shape, axis in [((30_001, 3), 1), ((9_001, 21), 1), ((301, 999), 1), ((1, 300_007), 1), ((9_001, 37), 0),
-                    ((999, 21, 5), 1)]:
+                    ((999, 21, 5), 1), ((99, 3, 20), 1), ((2, 3, 30_001), 1)]:
     for name, dtype in [("softmax", "float32"), ("log_softmax", "bfloat16")]:
         x, keep = (5 * rng.standard_normal(shape)).astype(dtype), rng.random(shape) < 0.9
         y = getattr(js, name)(x, axis, keep, implementation="kernel")
@@ -134,7 +134,11 @@ def before_a_forbidden_page(values):
 @linux_only
 @pytest.mark.parametrize(
     ("shape", "axis"),
-    [*(((64, n), 1) for n in (3, 21, 203, 70_001)), ((64, 37), 0), ((4096, 37), 0), ((64, 7, 3), 1)],
+    [
+        *(((64, n), 1) for n in (3, 21, 203, 70_001)),
+        *((shape, 0) for shape in [(64, 37), (4096, 37), (4, 1040), (1088, 3)]),
+        *((shape, 1) for shape in [(64, 7, 3), (64, 21, 3), (64, 3, 21)]),
+    ],
 )
 def test_nothing_is_read_past_the_end(shape, axis, rng):
     x, keep = rng.standard_normal(shape, np.float32), rng.random(shape) < 0.9

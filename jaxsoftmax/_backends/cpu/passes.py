@@ -1,24 +1,15 @@
 """Takes a tile through all the passes of a formula."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
-from jaxsoftmax._backends.cpu import elementwise, simd
-from jaxsoftmax._backends.cpu.plan import (
-    STACK_TILE,
-    Access,
-    Kernel,
-    Layout,
-    Reach,
-    Sizes,
-    partial_bytes,
-    round_up,
-)
+from jaxsoftmax._backends.cpu import elementwise, folding, simd
+from jaxsoftmax._backends.cpu.layouts import Layout, round_up
+from jaxsoftmax._backends.cpu.plan import STACK_TILE, Access, Kernel, Reach, Sizes, partial_bytes
 from jaxsoftmax._backends.cpu.reductions import Accumulator, Reducer
 from jaxsoftmax._backends.cpu.simd import Integer, Value, loop
 from jaxsoftmax._backends.cpu.sweeps import UNROLL, Sweep
-from jaxsoftmax._backends.cpu.tiles import PREFETCH_DISTANCE, Place, Stream, Tile
-from jaxsoftmax._backends.cpu.vectors import first_lanes
+from jaxsoftmax._backends.cpu.tiles import PREFETCH_DISTANCE, Place, Stream, Tile, row_places
 from jaxsoftmax._backends.schedule import REDUCTIONS, Node, ancestors
 
 Stores = Sequence[tuple[Node, Stream]]
@@ -34,6 +25,8 @@ class Passes:
         nodes = ancestors(self.results)
         self.reductions = [node for stage in self.stages for node in stage]
         self.operands = {node: tile.streams[node.detail] for node in nodes if node.operation == "operand"}
+        if kernel.folded:
+            self.operands = {x: folding.repeated(kernel, sizes, s) for x, s in self.operands.items()}
         self.indices = {node for node in nodes if node.operation == "row_index"}
 
         swept = [x for node in nodes if node.per_entry or node.operation in REDUCTIONS for x in node.inputs]
@@ -46,9 +39,9 @@ class Passes:
     def run(self) -> None:
         for number in range(self.kernel.passes):
             self._compute_row_values(number)
-            self._sweep(
-                number, 0, self.sizes.length, [self.row_values[x] for x in self._reductions_of(number)]
-            )
+            reductions = self._reductions_of(number)
+            self._sweep(number, 0, self.sizes.length, [self.row_values[x] for x in reductions])
+            self._unfold(reductions)
 
     def run_segment(self, only_pass: Value, segment: Value, partials: Value) -> None:
         """Does one pass over one segment. Every segment must have finished the passes before it."""
@@ -63,6 +56,13 @@ class Passes:
             with simd.when(only_pass > number):
                 for node in reductions:
                     self._combine_segments(partials, node)
+                self._unfold(reductions)
+
+    def _unfold(self, reductions: Sequence[Node]) -> None:
+        for node in reductions if self.kernel.folded else ():
+            folding.combine(
+                self.sizes, Reducer(node, self.kernel.lanes), self.row_values[node], self.kernel.lanes
+            )
 
     def _reductions_of(self, number: int) -> Sequence[Node]:
         return self.stages[number] if number < len(self.stages) else ()
@@ -117,15 +117,10 @@ class Passes:
                 place.store(stream, part)
         return values[: len(nodes)]
 
-    def _row_places(self) -> Iterator[Place]:
-        lanes = self.kernel.lanes
-        for row in loop(0, self.tile.rows, lanes):
-            yield Place(row, 0, lanes, mask=first_lanes(self.tile.rows - row, lanes))
-
     def _compute_row_values(self, stage: int) -> None:
         known = {x: s for x, s in self.row_values.items() if x.stage < stage or x.operation in REDUCTIONS}
         if stored := [(x, s) for x, s in self.row_values.items() if x.stage == stage and x not in known]:
-            for place in self._row_places():
+            for place in row_places(self.tile.rows, self.kernel.lanes):
                 self._evaluate([], [place], self.operands | known, stored)
 
     def _sweep(self, number: int, start: Integer, stop: Value, outputs: Sequence[Stream]) -> None:
@@ -144,10 +139,11 @@ class Passes:
 
         if reductions or not self.kernel.reduces:
             reducers = [Reducer(node, self.kernel.lanes) for node in reductions]
-            Sweep(self.kernel, self.tile.rows, start, stop, visit, reducers, outputs).run()
+            Sweep(self.kernel, self.sizes, self.tile.rows, start, stop, visit, reducers, outputs).run()
         else:
             with simd.when(simd.integer(start).equals(0)):
-                for place in self._row_places():
+                rows = self.sizes.true_rows if self.kernel.folded else self.tile.rows
+                for place in row_places(rows, self.kernel.lanes):
                     self._evaluate([], [place], streams, stored)
 
     def _prefetch(
@@ -156,7 +152,12 @@ class Passes:
         def large(candidates: Iterable[Stream]) -> list[Stream]:
             return [s for s in candidates if s.access.along and s.access.across and not s.padded]
 
-        if self.kernel.layout == Layout.ACROSS:
+        # The second pass computes much and finds its data in cache, so memory can work ahead.
+        works_ahead = number == min(1, len(self.stages)) and not self.kernel.segmented
+        if self.kernel.width:
+            for stream in large(self.tile.streams) if works_ahead else ():
+                place.prefetch_next_blocks(stream, self.sizes.length)
+        elif self.kernel.layout == Layout.ACROSS:
             # The processor's own prefetcher loses track of several short runs taken in turn.
             needed = ancestors(self._wanted_by(number), stop=streams)
             read = [streams[node] for node in needed if node in streams]
@@ -165,8 +166,7 @@ class Passes:
                 place.prefetch(
                     stream, entries=simd.constant(PREFETCH_DISTANCE) // self.sizes.tile_rows + UNROLL
                 )
-        elif number == min(1, len(self.stages)) and not self.kernel.segmented:
-            # The second pass computes much and finds its data in cache, so memory can work ahead.
+        elif works_ahead:
             for stream in large(self.operands.values()):
                 place.prefetch(stream, rows=self.sizes.tile_rows)
             for stream in large(self.result_streams):
@@ -179,7 +179,7 @@ class Passes:
         )
 
     def _combine_segments(self, partials: Value, node: Node) -> None:
-        for place in self._row_places():
+        for place in row_places(self.tile.rows, self.kernel.lanes):
             accumulator = Accumulator(Reducer(node, self.kernel.lanes))
             for segment in loop(0, self.sizes.segments):
                 accumulator.add(place.load(self._partial(partials, node, segment)))

@@ -14,17 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxsoftmax._backends.cpu import layouts
+from jaxsoftmax._backends.cpu.layouts import Layout, ceil_divide, round_up
 from jaxsoftmax._backends.cpu.pages import HUGE_PAGE
 from jaxsoftmax._backends.cpu.target import CACHE_LINE, processor
 from jaxsoftmax._backends.interface import RowCall, joint_shape
-from jaxsoftmax._backends.schedule import Schedule, schedule
+from jaxsoftmax._backends.schedule import Schedule, ancestors, schedule
 
-MAX_TILE_BYTES = 4096
-"""The size of one value for each of a tile's rows, at most."""
-
-_LONGEST_INTERLEAVED = 12
-_MOST_UNROLLED_VECTORS = 8
-_SMALL_TILE = 4096  # Entries; its input and output stay in the first-level cache.
 _SEGMENT = 2**15  # Entries that are worth a task of their own.
 _SHORTEST_SEGMENT = 128  # Keeps partial results far smaller than the input.
 _MOST_SEGMENTS = 64
@@ -32,12 +28,6 @@ _LARGEST_CACHED_TILE = 2**21
 _ENTRIES_PER_THREAD = 24_000  # Less work than this is done before a sleeping thread has woken.
 _SMALLEST_CLAIM, _LARGEST_CLAIM = 2**13, 2**17  # Entries that a thread takes at a time.
 STACK_TILE = 2**13
-
-
-class Layout(enum.Enum):
-    ALONG = "a vector holds neighbouring entries of one row"
-    ACROSS = "a vector holds one entry of neighbouring rows, which lie side by side in memory"
-    INTERLEAVED = "as ACROSS, for rows so short that they are transposed in registers"
 
 
 class Reach(enum.Enum):
@@ -74,12 +64,9 @@ class Kernel:
     outer_rank: int
     """How many batch dimensions there are besides the one that tiles run along."""
     unrolled: int
-    """How many vectors make a row, if few enough to need no loop. Otherwise 0."""
     width: int
-    """If rows lie side by side in blocks that fit in a vector, how many make a block. Otherwise 0.
-
-    A vector then holds as many blocks as fit, and its spare lanes count as rows that are never stored.
-    """
+    folded: bool
+    """These three are explained in `layouts.Tiling`."""
     segmented: bool
     """Whether rows are cut into segments that threads can share."""
     reach: Reach
@@ -101,6 +88,10 @@ class Sizes(NamedTuple):
     length: Any
     rows: Any
     """The extent of the dimension that tiles run along."""
+    true_rows: Any
+    """`rows`, before any folding."""
+    last_rows: Any
+    """How many folded rows have a last entry."""
     tile_rows: Any
     tiles: Any
     segment_length: Any
@@ -149,25 +140,21 @@ def plan(call: RowCall, operands: Sequence[Any]) -> Plan:
         dims.append(Dimension(1, True, absent))
     (row,) = (i for i, d in enumerate(dims) if d.in_row)
     *outer, tiled = (i for i, d in enumerate(dims) if not d.in_row)
-    length, rows, across = dims[row].size, dims[tiled].size, dims[tiled].varies
+    arrays, work = tuple(map(Access, dtypes, dims[row].varies, dims[tiled].varies)), schedule(call, operands)
 
     itemsize, lanes = call.compute_dtype.itemsize, processor().lanes(call.compute_dtype)
-    layout, unrolled, tile_rows = _layout(length, rows, lanes, itemsize, rows_are_contiguous=row > tiled)
-    width = 0
-    if (
-        layout == Layout.ACROSS
-        and rows <= lanes
-        and outer
-        and all(map(operator.le, dims[outer[-1]].varies, across))
-    ):
-        width, tiled = rows, outer.pop()
-        vectors, blocks_left = divmod(dims[tiled].size, lanes // width)
-        rows = vectors * lanes + blocks_left * width
-        tile_rows = min(max(_SMALL_TILE // (length * lanes), 1) * lanes, MAX_TILE_BYTES // itemsize, rows)
+    if row > tiled:
+        tiling = layouts.contiguous(dims[row].size, dims[tiled].size, lanes, itemsize)
+    else:
+        joins = outer and all(map(operator.le, dims[outer[-1]].varies, dims[tiled].varies))
+        shape_of_blocks = dims[row].size, dims[tiled].size, dims[outer[-1]].size if joins else 1
+        tiling = layouts.side_by_side(*shape_of_blocks, lanes, itemsize, _may_fold(arrays, work))
+    layout, length, rows, tile_rows, unrolled, width, folds = tiling
+    tiled = outer.pop() if width else tiled
 
-    tiles = math.prod(dims[i].size for i in outer) * _ceil_divide(rows, tile_rows)
+    tiles = math.prod(dims[i].size for i in outer) * ceil_divide(rows, tile_rows)
     tile = tile_rows * length
-    segment_length = round_up(_ceil_divide(length, _segments(layout, length, tile, tiles)), 4 * lanes)
+    segment_length = round_up(ceil_divide(length, _segments(layout, length, tile, tiles)), 4 * lanes)
     result_bytes = math.prod(shapes[-1]) * dtypes[-1].itemsize
     claim = min(max(math.prod(shape) // 32, _SMALLEST_CLAIM), _LARGEST_CLAIM)
     if result_bytes >= 8 * HUGE_PAGE:  # Threads that fault in the same huge page would each clear it.
@@ -175,10 +162,12 @@ def plan(call: RowCall, operands: Sequence[Any]) -> Plan:
     sizes = Sizes(
         length=length,
         rows=rows,
+        true_rows=rows // folds,
+        last_rows=((dims[row].size - 1) % folds + 1) * rows // folds,
         tile_rows=tile_rows,
         tiles=tiles,
         segment_length=segment_length,
-        segments=_ceil_divide(length, segment_length),
+        segments=ceil_divide(length, segment_length),
         tiles_per_claim=max(1, claim // tile),
         most_threads=max(1, math.prod(shape) // _ENTRIES_PER_THREAD),
         result_bytes=result_bytes,
@@ -188,42 +177,30 @@ def plan(call: RowCall, operands: Sequence[Any]) -> Plan:
         reach = Reach.STACK
     kernel = Kernel(
         name=call.name,
-        schedule=schedule(call, operands),
+        schedule=work,
         reduces=call.reduces,
         precise=call.precise,
         dtype=call.compute_dtype,
         lanes=lanes,
         layout=layout,
-        arrays=tuple(map(Access, dtypes, dims[row].varies, across)),
+        arrays=arrays,
         outer_rank=len(outer),
         unrolled=unrolled,
         width=width,
+        folded=folds > 1,
         segmented=sizes.segments > 1,
         reach=reach,
         in_place=call.overwritten is not None,
     )
-    strides = [_stride(dims, i, array) for array in range(len(shapes)) for i in (row, tiled, *outer)]
+    steps = {row: folds} | dict.fromkeys((tiled, *outer), 1)
+    strides = [_stride(dims, i, array) * step for array in range(len(shapes)) for i, step in steps.items()]
     return Plan(kernel, sizes, np.array([*sizes, *(dims[i].size for i in outer), *strides], np.int64))
 
 
-def _layout(
-    length: int, rows: int, lanes: int, itemsize: int, rows_are_contiguous: bool
-) -> tuple[Layout, int, int]:
-    """The layout, the number of unrolled vectors in a row, and the number of rows in a tile."""
-    most_rows = MAX_TILE_BYTES // itemsize
-    if not rows_are_contiguous:
-        # Tiles are as wide as they can be, because memory is fastest in long runs.
-        even = round_up(_ceil_divide(rows, _ceil_divide(rows, most_rows)), lanes)
-        return Layout.ACROSS, 0, min(even, rows)
-    if length <= _LONGEST_INTERLEAVED and length < lanes:
-        return Layout.INTERLEAVED, length, min(most_rows, rows)
-    vectors = _ceil_divide(length, lanes)
-    fitting = max(_SMALL_TILE // length, 1)
-    return (
-        Layout.ALONG,
-        vectors * (vectors <= _MOST_UNROLLED_VECTORS),
-        min(fitting // lanes * lanes or fitting, rows),
-    )
+def _may_fold(arrays: Sequence[Access], work: Schedule) -> bool:
+    """Folded rows are at different entries, so nothing may depend on the entry alone."""
+    uses_index = any(node.operation == "row_index" for node in ancestors(work.results))
+    return not uses_index and all(x.across or not x.along for x in arrays)
 
 
 def _segments(layout: Layout, length: int, tile: int, tiles: int) -> int:
@@ -245,11 +222,3 @@ def tile_scratch_bytes(kernel: Kernel, sizes: Sizes) -> Any:
 
 def _stride(dims: Sequence[Dimension], dimension: int, array: int) -> int:
     return dims[dimension].varies[array] * math.prod(d.size for d in dims[dimension + 1 :] if d.varies[array])
-
-
-def _ceil_divide(a: Any, b: Any) -> Any:
-    return (a + b - 1) // b
-
-
-def round_up(a: Any, multiple: int) -> Any:
-    return _ceil_divide(a, multiple) * multiple

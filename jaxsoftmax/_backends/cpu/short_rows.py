@@ -1,8 +1,9 @@
-"""Rows shorter than a vector: a row to a lane, with the whole formula in registers."""
+"""Rows of a few entries: a row to a lane, with the whole formula in registers."""
 
 from collections.abc import Sequence
 
 from jaxsoftmax._backends.cpu import elementwise, simd, storage
+from jaxsoftmax._backends.cpu.layouts import Layout, round_up
 from jaxsoftmax._backends.cpu.plan import Kernel
 from jaxsoftmax._backends.cpu.reductions import Reducer
 from jaxsoftmax._backends.cpu.simd import Value
@@ -17,9 +18,10 @@ _MOST_GROUPS, _MOST_VECTORS = 4, 16  # In a bundle: enough to keep the processor
 def run(kernel: Kernel, tile: Tile) -> None:
     lanes, length = kernel.lanes, kernel.unrolled
     groups = max(1, min(_MOST_GROUPS, _MOST_VECTORS // length)) if processor().has_masks else 1
+    group = _InterleavedGroup if kernel.layout == Layout.INTERLEAVED else _Group
     for first, mask in cover_short(0, tile.rows, groups * lanes):
         rows = [first + i * lanes for i in range(groups)]
-        _run_groups(kernel, tile, [_Group(row, mask and tile.rows - row, kernel) for row in rows])
+        _run_groups(kernel, tile, [group(row, mask and tile.rows - row, kernel) for row in rows])
 
 
 def _run_groups(kernel: Kernel, tile: Tile, groups: Sequence["_Group"]) -> None:
@@ -52,38 +54,61 @@ def _run_groups(kernel: Kernel, tile: Tile, groups: Sequence["_Group"]) -> None:
 
 
 class _Group:
-    """As many rows as a vector has lanes, which fill `length` vectors of memory."""
+    """As many rows as a vector has lanes, side by side in memory."""
 
     def __init__(self, row: Value, rows_left: Value | None, kernel: Kernel):
         self.length, lanes = kernel.unrolled, kernel.lanes
-        self.place = Place(row, 0, lanes, mask=rows_left and first_lanes(rows_left, lanes))
+        mask = rows_left and first_lanes(rows_left, lanes)
+        self.entries = [Place(row, entry, lanes, mask=mask) for entry in range(self.length)]
+
+    def load(self, stream: Stream) -> list[Value]:
+        return [place.load(stream) for place in self._visit(stream)]
+
+    def store(self, stream: Stream, columns: Sequence[Value]) -> None:
+        for place, value in zip(self._visit(stream), columns, strict=False):
+            place.store(stream, value)
+
+    def _visit(self, stream: Stream) -> list[Place]:
+        for place in self.entries if _is_full(stream) else ():
+            if stream.width:
+                place.prefetch_next_blocks(stream, self.length)
+            else:
+                place.prefetch(stream, rows=round_up(PREFETCH_DISTANCE // self.length, place.lanes))
+        return self.entries if stream.access.along else self.entries[:1]
+
+
+class _InterleavedGroup(_Group):
+    """Rows that lie end to end, and fill `length` vectors of memory."""
+
+    def __init__(self, row: Value, rows_left: Value | None, kernel: Kernel):
+        super().__init__(row, rows_left, kernel)
+        lanes = kernel.lanes
         self.pieces = [
             Place(row, start, lanes, True, rows_left and first_lanes(rows_left * self.length - start, lanes))
             for start in range(0, self.length * lanes, lanes)
         ]
 
     def load(self, stream: Stream) -> list[Value]:
-        if not stream.access.along:
-            return [self.place.load(stream)]
-        if not stream.access.across:
-            return [Place(0, entry, self.place.lanes).load(stream) for entry in range(self.length)]
-        self._prefetch(stream)
-        loaded = [piece.load(stream) for piece in self.pieces]
+        loaded = super().load(stream)
+        if not _is_full(stream):
+            return loaded
         if stream.access.dtype == storage.BOOL:  # Shuffling single bits is slow.
             return [x.convert(simd.BOOL) for x in _unzip([x.convert(simd.INT32) for x in loaded])]
         return _unzip(loaded)
 
     def store(self, stream: Stream, columns: Sequence[Value]) -> None:
-        if not stream.access.along:
-            self.place.store(stream, columns[0])
-            return
-        self._prefetch(stream)
-        for piece, value in zip(self.pieces, _zip(columns), strict=True):
-            piece.store(stream, value)
+        super().store(stream, _zip(columns) if _is_full(stream) else columns)
 
-    def _prefetch(self, stream: Stream) -> None:
+    def _visit(self, stream: Stream) -> list[Place]:
+        if not _is_full(stream):
+            return super()._visit(stream)
         for piece in self.pieces:
             piece.prefetch(stream, entries=PREFETCH_DISTANCE)
+        return self.pieces
+
+
+def _is_full(stream: Stream) -> bool:
+    return stream.access.along and stream.access.across
 
 
 def _unzip(pieces: Sequence[Value]) -> list[Value]:

@@ -2,10 +2,11 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from jaxsoftmax._backends.cpu import simd, storage
-from jaxsoftmax._backends.cpu.plan import Kernel, Layout
+from jaxsoftmax._backends.cpu.layouts import Layout
+from jaxsoftmax._backends.cpu.plan import Kernel, Sizes
 from jaxsoftmax._backends.cpu.reductions import Accumulator, Reducer, Running
 from jaxsoftmax._backends.cpu.simd import Integer, Value, loop
 from jaxsoftmax._backends.cpu.tiles import Place, Stream
@@ -20,6 +21,7 @@ class Sweep:
     """Visits entries `start` to `stop` of each row, and reduces what `visit` returns into `outputs`."""
 
     kernel: Kernel
+    sizes: Sizes
     rows: Value
     start: Integer
     stop: Value
@@ -34,7 +36,7 @@ class Sweep:
         """For each reduction, what each place adds to it."""
         return [
             [
-                reducer.masked(part, p.mask if p.along else None)
+                reducer.masked(part, p.mask if p.along or self.kernel.folded else None)
                 for p, part in zip(places, itertools.cycle(value.parts))
             ]
             for reducer, value in zip(self.reducers, self.visit(places), strict=True)
@@ -100,8 +102,8 @@ class Sweep:
             for stream, value in zip(state, running, strict=True):
                 Place(row, 0, lanes).store(stream, value)
 
-        def add(entries: Sequence[Value]) -> None:
-            for row, mask in cover_short(0, self.rows, lanes):
+        def add(entries: Sequence[Value], vectors: Iterable[tuple[Value, Value | None]]) -> None:
+            for row, mask in vectors:
                 values = self._reduce_places([Place(row, entry, lanes, mask=mask) for entry in entries])
                 for reducer, state, value in zip(self.reducers, states, values, strict=True):
                     save(row, state, reducer.advance(Running(*map(Place(row, 0, lanes).load, state)), value))
@@ -109,8 +111,13 @@ class Sweep:
         for row in loop(0, self.rows, lanes):
             for reducer, state in zip(self.reducers, states, strict=True):
                 save(row, state, reducer.start)
-        whole = self.stop - (self.stop - self.start) % UNROLL
+        # Folded rows fill whole vectors, but not all of them have a last entry.
+        folded, last = self.kernel.folded, self.sizes.length - 1
+        stop = simd.lesser(self.stop, last) if folded else self.stop
+        whole = stop - (stop - self.start) % UNROLL
         for entry in loop(self.start, whole, UNROLL):
-            add([entry + i for i in range(UNROLL)])
+            unmasked = ((row, None) for row in loop(0, self.rows, lanes))
+            add([entry + i for i in range(UNROLL)], unmasked if folded else cover_short(0, self.rows, lanes))
         for entry in loop(whole, self.stop):
-            add([entry])
+            rows = simd.where(entry < last, self.rows, self.sizes.last_rows) if folded else self.rows
+            add([entry], cover_short(0, rows, lanes))

@@ -3,9 +3,10 @@
 import functools
 
 from jaxsoftmax._backends.cpu import registry, short_rows, simd, threads
+from jaxsoftmax._backends.cpu.layouts import Layout
 from jaxsoftmax._backends.cpu.pages import ask_for_huge_pages
 from jaxsoftmax._backends.cpu.passes import Passes
-from jaxsoftmax._backends.cpu.plan import Kernel, Layout, Sizes, tile_scratch_bytes
+from jaxsoftmax._backends.cpu.plan import Kernel, Sizes, tile_scratch_bytes
 from jaxsoftmax._backends.cpu.simd import Value
 from jaxsoftmax._backends.cpu.target import CACHE_LINE
 from jaxsoftmax._backends.cpu.tiles import Tile, locate
@@ -37,7 +38,7 @@ def _main(kernel: Kernel, frame: Frame) -> None:
 
 def _tile_task(kernel: Kernel, frame: Frame, number: Value) -> None:
     tile = _tile(kernel, frame, number)
-    if kernel.layout == Layout.INTERLEAVED:
+    if kernel.unrolled and kernel.layout != Layout.ALONG:
         short_rows.run(kernel, tile)
     else:
         Passes(kernel, frame.numbers(Sizes)[0], tile).run()

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from jaxsoftmax._backends.cpu import simd, storage
-from jaxsoftmax._backends.cpu.plan import MAX_TILE_BYTES, Access, Kernel, Layout, Sizes
+from jaxsoftmax._backends.cpu.layouts import MAX_TILE_BYTES, Layout, group
+from jaxsoftmax._backends.cpu.plan import Access, Kernel, Sizes
 from jaxsoftmax._backends.cpu.simd import Integer, Value
 from jaxsoftmax._backends.cpu.target import CACHE_LINE
-from jaxsoftmax._backends.cpu.vectors import Line, positions
+from jaxsoftmax._backends.cpu.vectors import Line, first_lanes, positions
 from jaxsoftmax._backends.cpu.xla_ffi import Frame
 
 PREFETCH_DISTANCE = 1024  # Entries of a tile.
@@ -27,6 +28,7 @@ class Stream:
     row_stride: Integer
     width: int = 0
     """As in `Kernel`. If it is not 0, `row_stride` is the distance between blocks."""
+    last_block: Integer = 0
     padded: bool = False
     """Whether it is scratch memory that ends on a whole vector, and so needs no masks."""
 
@@ -71,20 +73,27 @@ class Place:
             line.store(0, value, mask)
 
     def prefetch(self, stream: Stream, rows: Integer = 0, entries: Integer = 0) -> None:
-        if not stream.width:  # Narrow blocks lie end to end, which the processor foresees.
-            stream.line(self.row + rows, self.entry + entries, self.lanes).prefetch(1)
+        stream.line(self.row + rows, self.entry + entries, self.lanes).prefetch(1)
+
+    def prefetch_next_blocks(self, stream: Stream, length: Integer) -> None:
+        """Small blocks lie end to end, so each place in a tile can fetch one vector of the next tile."""
+        position = self.row * length + self.entry * self.lanes
+        stream.line(stream.last_block + 1, 0, self.lanes).advanced(position).prefetch(1)
 
     def _pieces(self, stream: Stream) -> Iterator[tuple[Line, Any]]:
         """Each run of memory that the vector covers, placed to meet its own lanes, and their mask."""
         if not stream.width:
             yield stream.line(self.row, self.entry, self.lanes), None if stream.padded else self.mask
             return
-        first = _first_block(self.row, self.lanes, stream.width)
-        for block in range(self.lanes // stream.width):
-            own = simd.constant(
-                [lane // stream.width == block for lane in range(self.lanes)], simd.BOOL, self.lanes
-            )
-            line = stream.line(first + block, self.entry, self.lanes).advanced(-block * stream.width)
+        rows, blocks = group(stream.width, self.lanes)
+        first = simd.integer(_block_of(self.row // rows * rows, stream.width, self.lanes))
+        skipped = self.row % rows if rows > self.lanes else 0
+        for block in range(blocks):
+            start = skipped - block * stream.width
+            own = (positions(start, self.lanes) >= 0) & (positions(start, self.lanes) < stream.width)
+            # An access to unmapped memory takes hundreds of cycles, even with every lane masked.
+            inside = simd.lesser(first + block, stream.last_block)
+            line = stream.line(inside, self.entry, self.lanes).advanced(start)
             yield line, own if self.mask is None else own & self.mask
 
     @property
@@ -94,6 +103,12 @@ class Place:
         return simd.integer(self.entry).convert(simd.INT32).splat(self.lanes)
 
 
+def row_places(rows: Value, lanes: int) -> Iterator[Place]:
+    """Covers values that belong to whole rows."""
+    for row in simd.loop(0, rows, lanes):
+        yield Place(row, 0, lanes, mask=first_lanes(rows - row, lanes))
+
+
 @dataclasses.dataclass(frozen=True)
 class Tile:
     rows: Value
@@ -101,8 +116,9 @@ class Tile:
     """The operands, then the results."""
 
 
-def _first_block(row: Integer, lanes: int, width: int) -> Integer:
-    return row // lanes * (lanes // width)
+def _block_of(row: Integer, width: int, lanes: int) -> Integer:
+    rows, blocks = group(width, lanes)
+    return row // rows * blocks + row % rows // width
 
 
 def coordinates(number: Value, extents: Sequence[Value]) -> list[Value]:
@@ -118,7 +134,10 @@ def locate(kernel: Kernel, frame: Frame, arrays: Sequence[Value], tile: Value) -
     per_run = (sizes.rows + sizes.tile_rows - 1) // sizes.tile_rows
     *outer, position = coordinates(tile, [*extents, per_run]) if extents else [tile]
     first_row = position * sizes.tile_rows
-    first_step = _first_block(first_row, kernel.lanes, kernel.width) if kernel.width else first_row
+    rows = simd.lesser(sizes.rows - first_row, sizes.tile_rows)
+    first_step, last_step = (
+        _block_of(row, kernel.width, kernel.lanes) if kernel.width else row for row in (first_row, rows - 1)
+    )
 
     streams = []
     for access, array in zip(kernel.arrays, arrays, strict=True):
@@ -132,5 +151,5 @@ def locate(kernel: Kernel, frame: Frame, arrays: Sequence[Value], tile: Value) -
         if not width and (not access.across or not access.along or kernel.layout == Layout.ACROSS):
             row_stride = int(access.across)
         first = simd.offset(array, start, storage.STORED_AS[access.dtype])
-        streams.append(Stream(access, first, entry_stride, row_stride, width))
-    return Tile(simd.lesser(sizes.rows - first_row, sizes.tile_rows), streams)
+        streams.append(Stream(access, first, entry_stride, row_stride, width, last_step))
+    return Tile(rows, streams)
