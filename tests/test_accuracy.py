@@ -90,6 +90,13 @@ def test_a_long_axis_before_a_narrow_one(length, width, implementation, rng):
     assert reference.ulps(js.cross_entropy(x, labels, 1, implementation=implementation), expected) <= 8
 
 
+@each_name
+@pytest.mark.parametrize("parts", [(3, 7), (700, 2), (41, 500)])
+def test_joint_axes_that_are_apart(name, parts, dtype, implementation, rng):
+    x, keep = (a.reshape(ROWS, *parts).swapaxes(0, 1) for a in hard_rows(np.prod(parts), dtype, rng))
+    assert_accurate(name, ours(name, implementation)(x, (0, 2), where=keep), x, (0, 2), keep)
+
+
 @st.composite
 def shapes_axes_and_masks(draw):
     shape = draw(st.lists(st.sampled_from([1, 2, 3, 5, 8, 16, 17, 33, 130]), min_size=1, max_size=4))

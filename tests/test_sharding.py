@@ -1,9 +1,12 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
 from jax import P
 from jax.sharding import NamedSharding
 
+import jaxsoftmax as js
 from tests.operations import compiled_text, each_name, needs_devices, ours, scalar_loss, uses_cpu_kernel
 from tests.sharding import largest_message, mesh
 from tests.test_transformations import assert_same, each_function, value_and_gradient
@@ -41,6 +44,22 @@ def test_sharded_rows_give_the_same_results(function, mode, inputs):
     expected = jax.jit(value_and_gradient(function))(*inputs)
     with jax.set_mesh(mesh(mode)):
         assert_same(jax.jit(value_and_gradient(function))(*jax.device_put(inputs, P(None, "d"))), expected)
+
+
+@each_name
+@pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
+def test_joint_axes_that_are_apart_and_sharded(name, mode, inputs):
+    x, keep = (a.reshape(ROWS, 2, -1) for a in inputs)
+
+    def function(x, keep, **options):
+        return getattr(js, name)(x, (0, 2), where=keep, **options)
+
+    expected = value_and_gradient(functools.partial(function, implementation="xla"))(x, keep)
+    with jax.set_mesh(mesh("explicit" if mode == "shard_map" else mode)):
+        if mode == "shard_map":
+            out_specs = P() if name == "logsumexp" else P("d")
+            function = jax.shard_map(functools.partial(function, axis_name="d"), out_specs=out_specs)
+        check(value_and_gradient(function), expected, jax.device_put((x, keep), P("d")), largest=ROWS)
 
 
 @each_name

@@ -1,42 +1,86 @@
-"""Runs kernels on rows that are split over devices: one kernel per pass, then one collective."""
+"""Runs kernels on rows that come in parts: for each pass, one kernel and a merge of its reductions."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsoftmax._backends.interface import Row, RowCall, joint_shape
+from jaxsoftmax._backends.interface import Formula, Row, RowCall, joint_shape
 from jaxsoftmax._backends.resumed_row import ResumedRow
 from jaxsoftmax._backends.schedule import schedule
+from jaxsoftmax._backends.xla import ArrayRow
 
-Runner = Callable[..., list[Array]]
+Runner = Callable[[RowCall, Sequence[Array]], list[Array]]
+Merge = Callable[[tuple[bool, ...], list[Array]], list[Array]]
+"""Takes whether each reduction of a stage is a maximum, and each part's share of them."""
 
 
-def run(call: RowCall, operands: Sequence[Array], run_locally: Runner) -> list[Array]:
-    shape = joint_shape(operands)
+def over_devices(run: Runner, call: RowCall, operands: Sequence[Array]) -> list[Array]:
+    """For rows that are split over `call.axis_name`."""
+
+    def merge(are_maxima: tuple[bool, ...], parts: list[Array]) -> list[Array]:
+        pairs = zip(are_maxima, parts, strict=True)
+        return [(lax.pmax if is_max else lax.psum)(part, call.axis_name) for is_max, part in pairs]
+
+    shape, local = joint_shape(operands), dataclasses.replace(call, axis_name=())
     length = math.prod(shape[axis] for axis in call.axes)
     start = jnp.reshape(length * lax.axis_index(call.axis_name), (1,) * len(shape))
+    known = _reductions(run, local, merge, operands, start)
+    return _results(run, local, operands, start, known)
+
+
+def over_axes(run: Runner, call: RowCall, operands: Sequence[Array], first_inner: int) -> list[Array]:
+    """For rows that no one stride leads through. Each part spans the axes from `first_inner` on."""
+    shape = joint_shape(operands)
+    inner = dataclasses.replace(call, axes=tuple(axis for axis in call.axes if axis >= first_inner))
+    outer = dataclasses.replace(call, axes=tuple(axis for axis in call.axes if axis < first_inner))
+
+    def merge(are_maxima: tuple[bool, ...], parts: list[Array]) -> list[Array]:
+        return _reduce(run, outer, _Merge(are_maxima), len(parts), parts)
+
+    start = ArrayRow(outer, shape).index * math.prod(shape[axis] for axis in inner.axes)
+    known = _reductions(run, inner, merge, operands, start)
+    if call.reduces:  # Its results need nothing more of the entries, and must not be repeated for each part.
+        first = tuple(slice(1 if axis in call.axes else None) for axis in range(len(shape)))
+        operands, start = [x[first] for x in operands], start[first]
+    return _results(run, inner, operands, start, known)
+
+
+def _reductions(
+    run: Runner, call: RowCall, merge: Merge, operands: Sequence[Array], start: Array
+) -> dict[int, Array]:
     known: dict[int, Array] = {}
-
-    def run_pass(wanted: tuple[int, ...], **changes: object) -> list[Array]:
-        flat, tree = jax.tree.flatten((list(operands), start, known))
-        local = dataclasses.replace(call, formula=_Pass(call, wanted), operand_tree=tree, axis_name=())
-        return run_locally(dataclasses.replace(local, **changes), *flat)  # type: ignore[arg-type]
-
     for stage in schedule(call, operands).stages:
         wanted = tuple(node.detail for node in stage)
-        parts = run_pass(wanted, reduces=True, result_dtypes=(call.compute_dtype,) * len(stage))
-        for node, part in zip(stage, parts, strict=True):
-            known[node.detail] = (lax.pmax if node.operation == "row_max" else lax.psum)(part, call.axis_name)
-    return run_pass(())
+        parts = _reduce(run, call, _Pass(call, wanted), len(stage), list(operands), start, known)
+        known.update(
+            zip(wanted, merge(tuple(node.operation == "row_max" for node in stage), parts), strict=True)
+        )
+    return known
+
+
+def _reduce(run: Runner, model: RowCall, formula: Formula, count: int, *operands: Any) -> list[Array]:
+    flat, tree = jax.tree.flatten(operands)
+    dtype = model.compute_dtype
+    return run(
+        RowCall(formula, tree, model.axes, True, (dtype,) * count, dtype, (), model.implementation), flat
+    )
+
+
+def _results(
+    run: Runner, call: RowCall, operands: Sequence[Array], start: Array, known: dict[int, Array]
+) -> list[Array]:
+    flat, tree = jax.tree.flatten((list(operands), start, known))
+    return run(dataclasses.replace(call, formula=_Pass(call, ()), operand_tree=tree), flat)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Pass:
-    """A formula for this device's share of the `wanted` reductions, or if none, for the results."""
+    """A formula for one part's share of the `wanted` reductions, or if none, for the results."""
 
     call: RowCall
     wanted: tuple[int, ...]
@@ -45,3 +89,11 @@ class _Pass:
         resumed = ResumedRow(row, start, dict(known))
         results = self.call.evaluate(resumed, operands)
         return [resumed.reductions[ordinal] for ordinal in self.wanted] or results
+
+
+@dataclasses.dataclass(frozen=True)
+class _Merge:
+    are_maxima: tuple[bool, ...]
+
+    def __call__(self, row: Row, parts: list[Array]) -> list[Array]:
+        return [(row.max if is_max else row.sum)(x) for is_max, x in zip(self.are_maxima, parts, strict=True)]

@@ -62,7 +62,7 @@ def _run_on_device(kernels: Kernels, call: RowCall, *operands: Array) -> list[Ar
     if call.axis_name:
         from jaxsoftmax._backends import split_rows  # Like the kernels, it is slow to import.
 
-        return split_rows.run(call, operands, functools.partial(_run_on_device, kernels))
+        return split_rows.over_devices(lambda part, xs: _run_on_device(kernels, part, *xs), call, operands)
     return kernels.run(call, operands)
 
 

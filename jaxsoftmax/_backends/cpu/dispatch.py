@@ -1,16 +1,15 @@
 """Says when a CPU kernel can and should run a call, and calls it."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 
+from jaxsoftmax._backends import split_rows
 from jaxsoftmax._backends.cpu import elementwise, registry, tasks
 from jaxsoftmax._backends.cpu.pages import prepare_memory
 from jaxsoftmax._backends.cpu.plan import Plan, dimensions, plan
@@ -60,7 +59,8 @@ def _has_tiny_tiles(planned: Plan) -> bool:
 
 def run(call: RowCall, operands: Sequence[Array]) -> list[Array]:
     if _has_scattered_rows(call, operands):
-        return _run_on_copies(call, operands)
+        *_, last = (d for d in dimensions(call, [x.shape for x in operands]) if d.in_row)
+        return split_rows.over_axes(run, call, operands, last.first_axis)
     shape, planned = joint_shape(operands), plan(call, operands)
     if _has_tiny_tiles(planned):
         batch_axes = [axis for axis in range(len(shape)) if axis not in call.axes]
@@ -76,12 +76,3 @@ def run(call: RowCall, operands: Sequence[Array]) -> list[Array]:
     aliases = {} if call.overwritten is None else {call.overwritten: 0}
     function = jax.ffi.ffi_call(name, results + scratch, input_output_aliases=aliases)
     return list(function(*operands, numbers=planned.numbers))[: len(results)]
-
-
-def _run_on_copies(call: RowCall, operands: Sequence[Array]) -> list[Array]:
-    """For joint axes that are not neighbours, or that an operand is broadcast over only in part."""
-    shape = joint_shape(operands)
-    together = tuple(range(call.axes[-1] + 1 - len(call.axes), call.axes[-1] + 1))
-    gathered = [jnp.moveaxis(whole_over(call.axes, shape, x), call.axes, together) for x in operands]
-    results = run(dataclasses.replace(call, axes=together), gathered)
-    return [jnp.moveaxis(result, together, call.axes) for result in results]

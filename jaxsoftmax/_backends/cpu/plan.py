@@ -117,6 +117,7 @@ class Dimension(NamedTuple):
     in_row: bool
     varies: tuple[bool, ...]
     """For each array, whether it has this dimension or is broadcast over it."""
+    first_axis: int = 0
 
 
 def dimensions(call: RowCall, shapes: Sequence[tuple[int, ...]]) -> list[Dimension]:
@@ -124,7 +125,8 @@ def dimensions(call: RowCall, shapes: Sequence[tuple[int, ...]]) -> list[Dimensi
     shape = np.broadcast_shapes(*shapes)
     axes = [axis for axis, size in enumerate(shape) if size > 1]
     runs = itertools.groupby(axes, lambda axis: (axis in call.axes, tuple(s[axis] > 1 for s in shapes)))
-    return [Dimension(math.prod(shape[axis] for axis in run), *key) for key, run in runs]
+    listed = [(key, list(run)) for key, run in runs]
+    return [Dimension(math.prod(shape[axis] for axis in run), *key, run[0]) for key, run in listed]
 
 
 def plan(call: RowCall, operands: Sequence[Any]) -> Plan:
