@@ -12,17 +12,17 @@ from jaxsoftmax._backends.cpu.simd import FLOAT32, FLOAT64, Value, loop, where
 from jaxsoftmax._backends.cpu.xla_ffi import Frame
 from jaxsoftmax._segments import plain
 from jaxsoftmax._segments.kernel import Kernel, Sizes, Span, Step
+from jaxsoftmax._segments.plain import Wanted
 
 __all__ = ["jacobian", "normalise", "obstacle"]
 
 
-def normalise(ids: Array, x: Array, segments: int, with_probabilities: bool) -> tuple[Array, Array, Array]:
-    sizes, width = Sizes.of(x, segments), x.shape[1]
-    weights_shape = x.shape if with_probabilities else (sizes.parts * _chunk(width), width)
-    sums = [sizes.tables(width, x.dtype, wide=True)] * _table_count(x.dtype)
-    shapes = [sizes.tables(width, x.dtype), (segments, width), weights_shape, *sums]
-    top, excess, weights, *_ = (_Softmax if with_probabilities else _Sums).call(sizes, (ids, x), shapes)
-    return top[0, : excess.size].reshape(excess.shape), excess, weights
+def normalise(ids: Array, x: Array, segments: int, wanted: Wanted) -> list[Array]:
+    sizes, width, kernel = Sizes.of(x, segments), x.shape[1], _KERNELS[wanted]
+    weights_shape = x.shape if wanted.probabilities else (sizes.parts * _chunk(width), width)
+    sums = [sizes.tables(width, x.dtype, wide=True)] * kernel.table_count(x.dtype)
+    shapes = [(segments * wanted.logsumexp, width), weights_shape, sizes.tables(width, x.dtype), *sums]
+    return wanted.among(*kernel.call(sizes, (ids, x), shapes)[:2])
 
 
 def jacobian(ids: Array, p: Array, vector: Array, segments: int) -> Array:
@@ -33,22 +33,22 @@ def jacobian(ids: Array, p: Array, vector: Array, segments: int) -> Array:
     return _Jacobian.call(sizes, (ids, p, vector), [p.shape, *moments])[0]
 
 
-def _table_count(dtype: np.dtype) -> int:
-    """Float32 is summed in float64. Float64 has a second table instead, for what rounding takes."""
-    return 2 if dtype == np.float64 else 1
-
-
 def _chunk(width: int) -> int:
     """How many entries stay in the first-level cache while they go through several loops."""
     return max(2048 // width, 1)
 
 
-class _Sums(Kernel):
+class _Logsumexp(Kernel):
     def __init__(self, frame: Frame, width: int, dtype: np.dtype):
         super().__init__(frame, width, dtype)
         self.x = frame.operand(1)
-        self.top, self.excess, self.weights = map(frame.result, range(1, 4))
-        self.sums = [frame.result(4 + i) for i in range(_table_count(dtype))]
+        self.logsumexp, self.weights, self.top = map(frame.result, range(1, 4))
+        self.sums = [frame.result(4 + i) for i in range(self.table_count(dtype))]
+
+    @staticmethod
+    def table_count(dtype: np.dtype) -> int:
+        """Sums are float64. A second table keeps what rounding takes, which a logsumexp near 0 needs."""
+        return 2
 
     def steps(self) -> list[Step]:
         return [(self.find_maxima, self.merge_maxima), (self.add_weights, self.merge_sums)]
@@ -84,7 +84,10 @@ class _Sums(Kernel):
                     _add(slot, slot.load(self.table_of(part, tables, FLOAT64), FLOAT64), *self.sums)
         for slot in self.slots():
             total, *errors = (slot.load(tables, FLOAT64) for tables in self.sums)
-            slot.store(self.excess, sum(errors, total - 1).convert(self.element))
+            self.finish(slot, slot.load(self.top), sum(errors, total - 1).convert(self.element))
+
+    def finish(self, slot: Span, top: Value, excess: Value) -> None:
+        slot.store(self.logsumexp, top + vector_math.log1p(excess))
 
 
 def _add(slot: Span, value: Value, sums: Value, errors: Value | None = None) -> None:
@@ -105,7 +108,11 @@ def _weight(x: Value, top: Value) -> Value:
     return where(x.equals(top), 1, vector_math.exp_nonpositive(*_two_sum(x, -top)))
 
 
-class _Softmax(_Sums):
+class _Softmax(_Logsumexp):
+    @staticmethod
+    def table_count(dtype: np.dtype) -> int:
+        return 2 if dtype == np.float64 else 1
+
     def steps(self) -> list[Step]:
         return [*super().steps(), (self.scale_weights, lambda: None)]
 
@@ -116,17 +123,25 @@ class _Softmax(_Sums):
     def weights_of(self, part: Value, start: Value) -> Value:
         return self.weights
 
-    def merge_sums(self) -> None:
-        """Then replaces the sums with the factors that normalise the weights."""
-        super().merge_sums()
-        for slot in self.slots():
-            top = slot.load(self.top)
-            mass = where(top.equals(math.inf), math.nan, top.differs(-math.inf).convert(self.element))
-            slot.store(self.sums[0], mass / (1 + slot.load(self.excess)))
+    def finish(self, slot: Span, top: Value, excess: Value) -> None:
+        """Replaces the maxima with the factors that normalise the weights."""
+        mass = where(top.equals(math.inf), math.nan, top.differs(-math.inf).convert(self.element))
+        slot.store(self.top, mass / (1 + excess))
 
     def scale_weights(self, part: Value) -> None:
         for entry, slot in self.members(*self.entries_of(part), clear=self.weights):
-            entry.update(self.weights, operator.mul, slot.load(self.sums[0]))
+            entry.update(self.weights, operator.mul, slot.load(self.top))
+
+
+class _Both(_Softmax):
+    table_count = staticmethod(_Logsumexp.table_count)
+
+    def finish(self, slot: Span, top: Value, excess: Value) -> None:
+        _Logsumexp.finish(self, slot, top, excess)
+        super().finish(slot, top, excess)
+
+
+_KERNELS = {Wanted(True, False): _Logsumexp, Wanted(False, True): _Softmax, Wanted(True, True): _Both}
 
 
 class _Jacobian(Kernel):

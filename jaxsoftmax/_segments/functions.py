@@ -13,6 +13,7 @@ from jaxsoftmax._arguments import Arguments, ArrayInput
 from jaxsoftmax._rows import inlined_jit, working_dtype
 from jaxsoftmax._rows.sharded_types import explicit_mesh, vary_together
 from jaxsoftmax._segments import plain
+from jaxsoftmax._segments.plain import Wanted
 from jaxsoftmax._segments.primitive import jacobian_p, normalise_p
 
 _SOFTMAX, _LOGSUMEXP = Arguments("segment_softmax"), Arguments("segment_logsumexp")
@@ -97,30 +98,20 @@ def _apply(is_softmax: bool, segments: int, x: Array, ids: Array, where: Array |
     operands = vary_together(
         (ids, kept.astype(working_dtype(x.dtype)).reshape(x.shape[0], math.prod(x.shape[1:])))
     )
-    if not is_softmax:
-        return _logsumexp(segments, *operands).reshape(segments, *x.shape[1:]).astype(x.dtype)
-    probabilities = _both(segments, *operands)[1].reshape(x.shape).astype(x.dtype)
-    return probabilities if where is None else jnp.where(where, probabilities, 0)
+    (result,) = _normalise(segments, Wanted(logsumexp=not is_softmax, probabilities=is_softmax), *operands)
+    result = result.reshape(result.shape[0], *x.shape[1:]).astype(x.dtype)
+    return jnp.where(where, result, 0) if is_softmax and where is not None else result
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _logsumexp(segments: int, ids: Array, x: Array) -> Array:
-    return normalise_p.bind(ids, x, segments=segments, with_probabilities=False)[0]
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _normalise(segments: int, wanted: Wanted, ids: Array, x: Array) -> list[Array]:
+    return normalise_p.bind(ids, x, segments=segments, wanted=wanted)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _both(segments: int, ids: Array, x: Array) -> list[Array]:
-    return normalise_p.bind(ids, x, segments=segments, with_probabilities=True)
-
-
-@_logsumexp.defjvp
-def _logsumexp_jvp(segments: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    value, p = _both(segments, *primals)
-    return value, plain.mean(primals[0], p, tangents[1], segments)
-
-
-@_both.defjvp
-def _both_jvp(segments: int, primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
-    results = _both(segments, *primals)
-    operands = primals[0], results[1], tangents[1]
-    return results, [plain.mean(*operands, segments), *jacobian_p.bind(*operands, segments=segments)]
+@_normalise.defjvp
+def _(segments: int, wanted: Wanted, primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
+    results = _normalise(segments, wanted._replace(probabilities=True), *primals)
+    operands = primals[0], results[-1], tangents[1]
+    slopes = [plain.mean(*operands, segments)] if wanted.logsumexp else []
+    slopes += jacobian_p.bind(*operands, segments=segments) if wanted.probabilities else []
+    return results[: len(slopes)], slopes

@@ -26,7 +26,7 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, x: Array, segments: int) -> "Sizes":
-        parts = min(x.size // _SMALLEST_PART, len(x) // (4 * segments), _MOST_PARTS)
+        parts = min(x.size // _SMALLEST_PART, len(x) // segments, _MOST_PARTS)
         return cls(len(x), segments, parts & ~1 or 1)
 
     def tables(self, width: int, dtype: np.dtype, wide: bool = False) -> tuple[int, ...]:

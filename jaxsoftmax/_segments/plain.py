@@ -4,6 +4,8 @@ A scatter adds one entry at a time, so in float32 a long segment's sum would los
 """
 
 import functools
+import itertools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,16 @@ from jax import Array
 
 from jaxsoftmax._backends.xla import corrected_exp
 from jaxsoftmax._rows import exact_sum
+
+
+class Wanted(NamedTuple):
+    """Which results a call is to give."""
+
+    logsumexp: bool
+    probabilities: bool
+
+    def among(self, logsumexp: Any, probabilities: Any) -> list[Any]:
+        return list(itertools.compress((logsumexp, probabilities), self))
 
 
 def spread(values: Array, ids: Array) -> Array:

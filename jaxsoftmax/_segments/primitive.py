@@ -15,6 +15,7 @@ from jax.interpreters import ad, batching
 
 from jaxsoftmax._rows import lowering
 from jaxsoftmax._segments import plain
+from jaxsoftmax._segments.plain import Wanted
 
 _FAINT = 2.0**-10  # A maximum or an excess above this hides what a float64 sum loses.
 
@@ -49,37 +50,33 @@ def _over_batch(function: Any, ids: Array, *arrays: Array, **options: Any) -> An
 
 
 def _normalise(
-    program: lowering.Program, ids: Array, x: Array, *, segments: int, with_probabilities: bool
+    program: lowering.Program, ids: Array, x: Array, *, segments: int, wanted: Wanted
 ) -> list[Array]:
-    """Each segment's logsumexp, followed by the probabilities if they are asked for."""
-    cpu = _cpu_kernels(program, x)
+    if cpu := _cpu_kernels(program, x):
+        return _over_batch(cpu.normalise, ids, x, segments=segments, wanted=wanted)
     # Without x64, float64 is safe only here, where no transformation will see it. A TPU has none.
     in_float64 = program.platform is not None and x.dtype == jnp.float32
 
-    def normalise(x: Array, with_probabilities: bool) -> tuple[Array, Array, Array]:
-        if cpu:
-            return _over_batch(
-                cpu.normalise, ids, x, segments=segments, with_probabilities=with_probabilities
-            )
+    def normalise(x: Array) -> tuple[Array, Array, Array]:
         with jax.enable_x64(in_float64 or jax.enable_x64.value):
             return _over_batch(plain.normalise, ids, x, segments=segments, in_float64=in_float64)
 
-    top, excess, probabilities = normalise(x, with_probabilities)
+    top, excess, probabilities = normalise(x)
     # Beside the maximum's 1, even float64 loses digits that a logsumexp next to zero needs. That is rare,
     # and a second round without the maximum finds them.
     is_faint = (jnp.abs(top) < _FAINT) & (excess < _FAINT)
 
     def recovered() -> Array:
         peaks = x == _over_batch(lambda ids, top: plain.spread(top, ids), ids, top)
-        second, second_excess, _ = normalise(jnp.where(peaks, -jnp.inf, x), with_probabilities=False)
+        second, second_excess, _ = normalise(jnp.where(peaks, -jnp.inf, x))
         return jnp.where(is_faint, jnp.exp(second) * ((1 + second_excess) / jnp.exp(top)), excess)
 
     exact = lax.cond(is_faint.any(), recovered, lambda: excess) if in_float64 else excess
-    return [top + jnp.log1p(exact), probabilities][: 1 + with_probabilities]
+    return wanted.among(top + jnp.log1p(exact), probabilities)
 
 
-def _normalise_types(ids: Any, x: Any, *, segments: int, with_probabilities: bool) -> list[Any]:
-    return [x.update(shape=(*x.shape[:-2], segments, x.shape[-1])), x][: 1 + with_probabilities]
+def _normalise_types(ids: Any, x: Any, *, segments: int, wanted: Wanted) -> list[Any]:
+    return wanted.among(x.update(shape=(*x.shape[:-2], segments, x.shape[-1])), x)
 
 
 def _jacobian(
