@@ -56,6 +56,35 @@ def test_equals_the_unfused_loss(reduction, block_size, options, inputs):
     assert_same(fused(*inputs, **options), expected[0])
 
 
+def tied(function):
+    return lambda hidden, embedding, *others, **options: function(hidden, embedding.T, *others, **options)
+
+
+@each_reduction
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_tied_embedding_gives_the_same_results(reduction, dtype, inputs):
+    hidden, weights, bias = (x.astype(dtype) for x in inputs[:3])
+    loss, gradients = everything(tied(fused), reduction=reduction)(hidden, weights.T, bias, inputs[3])
+    expected = everything(fused, reduction=reduction)(hidden, weights, bias, inputs[3])
+    tolerance = 1e-5 if dtype == "float32" else 1e-2
+    for actual, wanted in zip(
+        (loss, gradients[0], gradients[1].T, gradients[2]), jax.tree.leaves(expected), strict=True
+    ):
+        np.testing.assert_allclose(*(np.asarray(x, float) for x in (actual, wanted)), tolerance, tolerance)
+
+
+@needs_cpu
+@each_reduction
+@pytest.mark.parametrize("transform", [lambda f: f, lambda f: jax.value_and_grad(f, (0, 1))])
+def test_a_tied_embedding_is_not_copied(reduction, transform):
+    def scratch(function, shape):
+        types = [jax.ShapeDtypeStruct(*s) for s in [((2000, 768), "f"), (shape, "f"), ((2000,), "i")]]
+        return scratch_bytes(transform(lambda *a: function(*a, reduction=reduction).sum()), *types)
+
+    loss = js.linear_cross_entropy
+    assert scratch(tied(loss), (50_257, 768)) <= 1.05 * scratch(loss, (768, 50_257))
+
+
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_options_are_differentiable(reduction, inputs):
     def slopes(function):

@@ -14,6 +14,7 @@ from jaxsoftmax._losses.cross_entropy_formulas import Options
 from jaxsoftmax._losses.linear_blocks import Batch, Layer, Plan
 from jaxsoftmax._losses.linear_sharding import map_explicit_shards, partitioned_losses_and_gradients
 from jaxsoftmax._rows import inlined_jit, working_dtype
+from jaxsoftmax._rows.derivatives import with_jvp
 from jaxsoftmax._rows.sharded_types import vary_together
 
 _CHECK = LossArguments("linear_cross_entropy")
@@ -146,9 +147,9 @@ def _weighted_sum(plan: Plan, batch: Batch) -> Array:
     return jnp.sum(_losses(plan, batch) * batch.cotangent)
 
 
-def _total_jvp(plan: Plan, primals: tuple[Batch], tangents: tuple[Batch]) -> tuple[Array, Array]:
+def _total_jvp(plan: Plan, _: Array, primals: tuple[Batch], tangents: tuple[Batch]) -> tuple[Array, Array]:
     (batch,), (tangent,) = primals, tangents
-    moving = jax.tree.map(lambda t: not isinstance(t, SymbolicZero), tangent)
+    moving = jax.tree.map(lambda _, t: t is not None, batch, tangent)
     losses, gradients = _derivatives(plan, batch, moving)
     layer = tangent.layer
     if moving.layer.hidden and batch.labels.counted is not None:
@@ -160,26 +161,30 @@ def _total_jvp(plan: Plan, primals: tuple[Batch], tangents: tuple[Batch]) -> tup
     )
 
 
-_total = jax.custom_jvp(_weighted_sum, nondiff_argnums=(0,))
-_total.defjvp(_total_jvp, symbolic_zeros=True)
+_total = with_jvp(_weighted_sum, _total_jvp)
 
 
-def _each_forward(plan: Plan, primals: Any) -> tuple[Array, Any]:
+def _each(plan: Plan, batch: Batch) -> Array:
+    """As in `with_jvp`, the losses are computed where lowering can see what makes their operands."""
+    return _attach_backward(plan, _losses(plan, lax.stop_gradient(batch)), batch)
+
+
+def _each_forward(plan: Plan, _: Any, primals: Any) -> tuple[Array, Any]:
     batch = custom_vjp_primal_tree_values(primals)
     # Static knowledge reaches the backward pass only as a pytree's structure.
     marked = jax.tree.map(lambda x: () if x.perturbed else None, primals)
-    return _losses(plan, batch), (batch, marked)
+    return _losses(plan, batch), (batch, marked)  # Again, so that second derivatives see them.
 
 
-def _each_backward(plan: Plan, residuals: Any, cotangent: Any) -> tuple[Batch | None]:
+def _each_backward(plan: Plan, residuals: Any, cotangent: Any) -> tuple[None, Batch | None]:
     if isinstance(cotangent, SymbolicZero):
-        return (None,)
+        return None, None
     batch, marked = residuals
     moving = jax.tree.map(lambda _, mark: mark is not None, batch, marked)
     _, (layer, options) = _derivatives(plan, batch._replace(cotangent=cotangent), moving)
     layer = jax.tree.map(lambda x, g: g if g is None else g.astype(x.dtype), batch.layer, layer)
-    return (Batch(layer, None, options, None),)  # type: ignore[arg-type]
+    return None, Batch(layer, None, options, None)  # type: ignore[arg-type]
 
 
-_each = jax.custom_vjp(_losses, nondiff_argnums=(0,))
-_each.defvjp(_each_forward, _each_backward, symbolic_zeros=True)
+_attach_backward = jax.custom_vjp(lambda plan, losses, batch: losses, nondiff_argnums=(0,))
+_attach_backward.defvjp(_each_forward, _each_backward, symbolic_zeros=True)

@@ -16,6 +16,7 @@ from jaxsoftmax._rows import Logits, Rows
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 512, 2048
 if jax.__version_info__ < (0, 11):  # Its XLA takes more scratch for each token.
     _CPU_BLOCK = 410
+_CPU_ENTRIES = 2**22  # Narrow layers take more tokens, up to this many logits or hidden features.
 
 
 class Layer(NamedTuple):
@@ -39,6 +40,8 @@ class Plan(NamedTuple):
     axis_name: tuple[Hashable, ...] = ()
     wanted: Layer = Layer(False, False, False)
     """Which gradients to compute."""
+    is_tied: bool = False
+    """Whether the weights are the transpose of a stored array, as a tied embedding is. Set at lowering."""
 
 
 def losses_and_gradients(plan: Plan, batch: Batch) -> tuple[Array, Layer]:
@@ -60,7 +63,8 @@ def _sweep_on_cpu(plan: Plan, batch: Batch) -> tuple[Array, Layer]:
         batch = batch._replace(layer=jax.tree.map(lambda x: x.astype(batch.cotangent.dtype), batch.layer))
     # XLA holds a product in full before it adds it to anything. Taking some features at a time keeps
     # the product for the weights' gradient smaller than the logits.
-    tokens = plan.block_size or _CPU_BLOCK
+    widest = max(size if isinstance(size, int) else _CPU_ENTRIES for size in (1, *batch.layer.weights.shape))
+    tokens = plan.block_size or max(_CPU_BLOCK, _CPU_ENTRIES // widest)
     return _sweep(plan, tokens, tokens - tokens // 4, batch)
 
 
@@ -73,8 +77,8 @@ class _Block(NamedTuple):
     def of(self, x: Array, axis: int = 0) -> Array:
         return lax.dynamic_slice_in_dim(x, self.start, self.fresh.size, axis)
 
-    def add(self, total: Array, part: Array) -> Array:
-        return lax.dynamic_update_slice_in_dim(total, self.of(total) + part, self.start, 0)
+    def add(self, total: Array, part: Array, axis: int = 0) -> Array:
+        return lax.dynamic_update_slice_in_dim(total, self.of(total, axis) + part, self.start, axis)
 
 
 def _fold_blocks(length: int, largest: int, step: Callable[[_Block, Any], Any], state: Any) -> Any:
@@ -105,14 +109,16 @@ def _sweep(plan: Plan, most_tokens: int, most_features: int, batch: Batch) -> tu
     # The logits' gradient enters products in their own type, where a mean's factor would underflow float16.
     unit = _largest_magnitude(cotangent) if hidden.dtype == jnp.float16 else 1
     # A CPU multiplies bfloat16 at twice the speed if neither operand is transposed, which is worth a copy.
-    flipped = weights.T if weights.dtype == jnp.bfloat16 else None
+    keeps_both = weights.dtype == jnp.bfloat16
+    # Tied weights enter the loop as they are stored. XLA folds a transpose into a product only inside it.
+    flipped, as_stored = weights.T, jnp.transpose if plan.is_tied else jnp.asarray
 
     def visit(block: _Block, state: tuple[Array, Layer]) -> tuple[Array, Layer]:
         losses, (d_hidden, d_weights, d_bias) = state
         label, counted, _ = jax.tree.map(block.of, labels)
         counted = block.fresh[:, None] if counted is None else block.fresh[:, None] & counted
         own = jnp.where(counted, block.of(hidden), 0)
-        x = product(own, weights)
+        x = product(own, flipped.T if plan.is_tied and not keeps_both else weights)
         # Without the barrier, XLA would keep the logits both with and without the bias.
         logits = Logits(x if bias is None else lax.optimization_barrier(x + bias.astype(wide)[None]))
         loss, summary = cross_entropy_rows.value_and_summary(
@@ -123,12 +129,15 @@ def _sweep(plan: Plan, most_tokens: int, most_features: int, batch: Batch) -> tu
         d_logits = cross_entropy_rows.pull_back(in_place, operands, block.of(cotangent) / unit, own.dtype)
 
         def add_features(part: _Block, total: Array) -> Array:
-            return part.add(
-                total, unit * product(jnp.where(part.fresh[:, None], part.of(own.T), 0), d_logits)
-            )
+            inputs = jnp.where(part.fresh[:, None], part.of(own.T), 0)
+            if plan.is_tied:
+                return part.add(total, unit * product(d_logits.T, inputs.T), axis=1)
+            return part.add(total, unit * product(inputs, d_logits))
 
         if d_hidden is not None:
-            part = product(weights, d_logits.T).T if flipped is None else product(d_logits, flipped)
+            part = (
+                product(d_logits, flipped) if keeps_both or plan.is_tied else product(weights, d_logits.T).T
+            )
             d_hidden = block.add(d_hidden, unit * part)
         if d_weights is not None:
             d_weights = _fold_blocks(features, most_features, add_features, d_weights)
@@ -138,11 +147,13 @@ def _sweep(plan: Plan, most_tokens: int, most_features: int, batch: Batch) -> tu
 
     zeros = (
         jnp.zeros_like(x, wide) if wanted else None
-        for x, wanted in zip((hidden, weights, bias), plan.wanted, strict=True)
+        for x, wanted in zip((hidden, as_stored(weights), bias), plan.wanted, strict=True)
     )
     losses, gradients = _fold_blocks(tokens, most_tokens, visit, (jnp.zeros_like(cotangent), Layer(*zeros)))
     if plan.wanted.hidden:
         gradients = gradients._replace(hidden=gradients.hidden.reshape(*shape, features))
+    if plan.wanted.weights:
+        gradients = gradients._replace(weights=as_stored(gradients.weights))
     return losses.reshape(shape), gradients
 
 

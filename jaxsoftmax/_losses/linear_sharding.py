@@ -16,6 +16,7 @@ from jax.sharding import NamedSharding
 from jaxsoftmax._losses.linear_blocks import Batch, Layer, Plan, losses_and_gradients
 from jaxsoftmax._rows import lowering
 from jaxsoftmax._rows.partitioning import Shards, even_split, partitioned
+from jaxsoftmax._rows.producers import Source, is_transposed
 from jaxsoftmax._rows.sharded_types import explicit_mesh
 
 Names = tuple[str, ...]
@@ -117,6 +118,13 @@ def _lower(program: lowering.Program, *operands: Array, plan: Plan, tree: Any) -
     return partitioned(whole, choose_shards, *dimensions)(*operands)
 
 
+def _notice_tying(values: Sequence[Any], types: Sequence[Any], _: Any, *, plan: Plan, tree: Any) -> Any:
+    if not is_transposed(tree.unflatten(values).layer.weights):
+        return None
+    sources = [Source(value, x.shape, x.dtype) for value, x in zip(values, types, strict=True)]
+    return {"plan": plan._replace(is_tied=True), "tree": tree}, sources
+
+
 def _abstract_eval(*types: Any, plan: Plan, tree: Any) -> list[Any]:
     batch = tree.unflatten(types)
     return [x.update(dtype=batch.cotangent.dtype) for x in jax.tree.leaves(_result_models(plan, batch))]
@@ -133,6 +141,6 @@ def _jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> A
     )
 
 
-_blocks_p = lowering.define_primitive("linear_cross_entropy", _lower, _abstract_eval)
+_blocks_p = lowering.define_fusing_primitive("linear_cross_entropy", _lower, _abstract_eval, _notice_tying)
 batching.primitive_batchers[_blocks_p] = _batch
 ad.primitive_jvps[_blocks_p] = _jvp

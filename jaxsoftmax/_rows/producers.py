@@ -74,6 +74,10 @@ def sources(made: Step | Source) -> list[Source]:
     return [made] if isinstance(made, Source) else [x for part in made.inputs for x in sources(part)]
 
 
+def is_transposed(value: Any) -> bool:
+    return _name(_maker(_before(value, {"convert"}))) == "transpose"
+
+
 def is_lowering_main() -> bool:
     """Whether new operations go straight into the program's entry function, outside any loop or call."""
     owner = ir.InsertionPoint.current.block.owner.operation
