@@ -170,7 +170,7 @@ def _attend(operands: Operands, implementation: Implementation) -> Result:
     scores = math.prod(n for n in sizes if isinstance(n, int))
     if not divisible or lengths["s"] == 1 or scores <= _dense_scores():
         return dense.attend(implementation, operands)
-    return primitive.attend(implementation, spans.narrowed_by_mask(operands))
+    return primitive.attend(implementation, spans.narrowed_by_mask(operands, implementation))
 
 
 def _dense_scores() -> int:

@@ -6,6 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsoftmax._attention.operands import Operands
+from jaxsoftmax._rows import Implementation, Row, Rows
+
+_MOST_KEYS = 2**24  # Float32 counts this far, and a row's maximum is taken in floats.
 
 
 def restricted(
@@ -31,15 +34,18 @@ def restricted(
     return dataclasses.replace(operands, start=start, stop=jnp.maximum(stop, 0))
 
 
-def narrowed_by_mask(operands: Operands) -> Operands:
+def narrowed_by_mask(operands: Operands, implementation: Implementation) -> Operands:
     """Trims the keys that the mask drops from either end. It pays when the heads share one mask."""
     mask, keys = operands.mask, operands.lengths["s"]
-    if mask is None or mask.shape[-4:-2] != (1, 1) or mask.shape[-1] != keys:
+    if mask is None or mask.shape[-4:-2] != (1, 1) or mask.shape[-1] != keys or keys > _MOST_KEYS:
         return operands
     operands = operands.with_spans()
-    position = lax.broadcasted_iota(jnp.int32, mask.shape, mask.ndim - 1)
+    start, stop = Rows((mask.ndim - 1,), (), implementation).reduce(_ends, mask, dtypes=[jnp.int32] * 2)
     return dataclasses.replace(
-        operands,
-        start=jnp.maximum(operands.start, jnp.where(mask, position, keys).min(-1, keepdims=True)),
-        stop=jnp.minimum(operands.stop, jnp.where(mask, position + 1, 0).max(-1, keepdims=True)),
+        operands, start=jnp.clip(start, operands.start, keys), stop=jnp.minimum(operands.stop, stop)
     )
+
+
+def _ends(row: Row, mask: Array) -> tuple[Array, Array]:
+    position = row.index.astype(jnp.float32)
+    return -row.max(jnp.where(mask, -position, -_MOST_KEYS)), row.max(jnp.where(mask, position + 1, 0))

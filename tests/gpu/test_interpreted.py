@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import jaxsoftmax as js
+from jaxsoftmax._attention import spans
 from jaxsoftmax._backends.gpu import dispatch
-from jaxsoftmax._rows import primitive
+from jaxsoftmax._rows import Rows, primitive
 from tests import reference, test_accuracy, test_derivatives
 from tests.gpu import checks
 from tests.operations import each_name, needs_cpu, ours
@@ -101,3 +102,9 @@ def test_cross_entropy_finds_the_label_in_the_head_the_packets_and_the_tail(rng)
 
 def test_every_operation(rng):
     checks.check_every_operation((3, 27), rng)
+
+
+def test_a_mask_as_the_only_operand():
+    mask = (np.arange(27) >= np.array([[0], [5], [27]])) & (np.arange(27) < 20)
+    ends = Rows((1,), (), "kernel").reduce(spans._ends, jnp.asarray(mask), dtypes=[jnp.int32] * 2)
+    assert np.hstack(ends).tolist() == [[0, 20], [5, 20], [2**24, 0]]
