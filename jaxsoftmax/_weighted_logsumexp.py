@@ -1,11 +1,22 @@
 """`logsumexp` with weights of any sign or size, and of complex numbers."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsoftmax._rows import Gradient, Row, Rows, finite, nan_where, reduction_tangent, with_derivative
+from jaxsoftmax._rows import (
+    Gradient,
+    Row,
+    Rows,
+    exact_sum,
+    finite,
+    nan_where,
+    reduction_tangent,
+    working_dtype,
+)
+from jaxsoftmax._rows.derivatives import with_jvp
 
 _SAFE_EXPONENT = 30  # Terms within exp(±30) of 1 can be summed without overflow or underflow.
 
@@ -24,74 +35,90 @@ def weighted_logsumexp(rows: Rows, a: Array, b: Array, keep: Array | None, retur
     return (value, sign) if return_sign else nan_where(sign < 0, value)
 
 
-class _WeightedSum:
+class _Summary(NamedTuple):
     """`sum(b * exp(a))` for one row, as `exp(top + extra) * total`."""
 
-    def __init__(self, row: Row, a: Array, b: Array, keep: Array | None):
-        a = jnp.real(a)
+    top: Array
+    extra: Array
+    total: Array
+
+
+class _Terms:
+    """The terms `b * exp(a - top)` of one row."""
+
+    def __init__(self, row: Row, a: Array, b: Array, keep: Array | None, top: Array | None = None):
+        self.a = a = jnp.real(a)
         self.kept = jnp.ones_like(a, bool) if keep is None else keep
         self.b = jnp.where(self.kept, b, 0)
-        self.counts = self.b != 0
-        self.top = row.max(jnp.where(self.counts, a, -jnp.inf))
-        self.present = self.kept & (a != -jnp.inf)
-        overflows = (a == jnp.inf) & self.counts
-        shifted = jnp.where(overflows, 0, jnp.where(self.present, a - finite(self.top), -jnp.inf))
-        shifted = jnp.where((self.top == jnp.inf) & ~overflows & jnp.isfinite(a), -jnp.inf, shifted)
-        # Ordinary weights get no further shift, so that equal exponents cancel exactly.
-        magnitude = lax.stop_gradient(jnp.abs(self.b))
-        largest = finite(row.max(jnp.where(self.counts, shifted + jnp.log(magnitude), -jnp.inf)))
-        self.extra = largest - jnp.clip(largest, -_SAFE_EXPONENT, _SAFE_EXPONENT)
-        self._exponent = (shifted - self.extra) / 2
-        # A tiny weight may make up for an exponential that overflows, so it is applied in two halves.
-        usable = self.counts | (self._exponent < _SAFE_EXPONENT)
-        root = jnp.exp(jnp.where(usable, self._exponent, -jnp.inf)).astype(b.dtype)
-        self.terms = self.b * root * root
-        summands = self.terms * jnp.where(overflows, jnp.inf, jnp.ones_like(a)).astype(b.dtype)
-        peaks, others = (row.sum(jnp.where(part, summands, 0)) for part in (a == self.top, a != self.top))
-        self.total = peaks + others
-        # What that addition lost is all that a logarithm near zero has.
-        self.lost = finite(jnp.real(((peaks - self.total) + others) / self.total))
+        self.counts, self.present = self.b != 0, self.kept & (a != -jnp.inf)
+        self.top = row.max(jnp.where(self.counts, a, -jnp.inf)) if top is None else jnp.real(top)
+        shifted, lost = exact_sum(a, jnp.where(self.top == -jnp.inf, 0, -self.top))
+        self.shifted = jnp.where(self.present, shifted, -jnp.inf)
+        exponent, lost = (jnp.where(a == jnp.inf, 0, x) for x in (self.shifted, lost))
+        exponent = jnp.where(self.counts | (exponent < 2 * _SAFE_EXPONENT), exponent, -jnp.inf)
+        # A huge weight may make up for an exponential that underflows. That is lifted, and lowered in halves.
+        info = jnp.finfo(a.dtype)
+        is_deep = exponent < 0.9 * math.log(info.tiny)
+        self._lifted = row.exp(jnp.where(is_deep, exponent + info.maxexp, exponent), lost)
+        self._half_drop = jnp.where(is_deep, a.dtype.type(math.exp(-info.maxexp / 2)), 1)
 
-    def share(self, values: Array) -> Array:
+    def times(self, scale: Array | int) -> Array:
+        factor = jnp.minimum(self._lifted * (self._half_drop * scale), jnp.finfo(self.a.dtype).max)
+        return self.b * self._half_drop.astype(self.b.dtype) * factor.astype(self.b.dtype)
+
+    def gradient(self, summary: _Summary, values: Array, entries: Array) -> Gradient:
         """`values` over the total: 0 in a row with nothing in it, NaN in one that overflowed."""
-        total = jnp.where(self.top == -jnp.inf, 1, jnp.where(self.top == jnp.inf, jnp.nan, self.total))
-        return values / total
+        total = jnp.where(self.top == -jnp.inf, 1, jnp.where(self.top == jnp.inf, jnp.nan, summary.total))
+        live = (entries & (self.top != -jnp.inf)) | (self.kept & ~jnp.isfinite(summary.total))
+        return Gradient(values / total, live)
 
-    def live(self, entries: Array) -> Array:
-        return (entries & (self.top != -jnp.inf)) | (self.kept & ~jnp.isfinite(self.total))
 
-    @property
-    def exponentials(self) -> Array:
-        return jnp.exp(2 * self._exponent).astype(self.b.dtype)
+def _summarised(row: Row, a: Array, b: Array, keep: Array | None) -> tuple[Array, Array, _Summary]:
+    t = _Terms(row, a, b, keep)
+    # Ordinary weights get no further shift, so that equal exponents cancel exactly.
+    largest = finite(jnp.log(row.max(jnp.abs(t.times(1)))))
+    extra = largest - jnp.clip(largest, -_SAFE_EXPONENT, _SAFE_EXPONENT)
+    terms, is_peak = t.times(jnp.exp(-extra)), t.counts & (t.a == t.top)
+    overflow = jnp.where(t.top == jnp.inf, jnp.inf, jnp.ones_like(t.top)).astype(b.dtype)
+    peaks, others = row.sum(jnp.where(is_peak, terms * overflow, 0)), row.sum(jnp.where(is_peak, 0, terms))
+    total = peaks + others
+    # What that addition lost is all that a logarithm near zero has.
+    lost = finite(jnp.real(((peaks - total) + others) / total))
+    value = finite(t.top) + (extra + jnp.log(jnp.abs(total)) + lost)
+    if jnp.iscomplexobj(b):
+        value = lax.complex(value, jnp.angle(total))
+    return value, jnp.sign(total), _Summary(t.top, extra, total)
 
 
 def _weighted_logsumexp(row: Row, a: Array, b: Array, keep: Array | None) -> tuple[Array, Array]:
-    s = _WeightedSum(row, a, b, keep)
-    value = finite(s.top) + (s.extra + jnp.log(jnp.abs(s.total)) + s.lost)
-    if jnp.iscomplexobj(b):
-        value = lax.complex(value, jnp.angle(s.total))
-    return value, jnp.sign(s.total)
+    return _summarised(row, a, b, keep)[:2]
 
 
-def _exponent_gradient(row: Row, a: Array, b: Array, keep: Array | None) -> Gradient:
-    s = _WeightedSum(row, a, b, keep)
-    return Gradient(s.share(s.terms), s.live(s.present & (s.counts | jnp.isfinite(a))))
+def _exponent_gradient(row: Row, a: Array, b: Array, keep: Array | None, summary: _Summary) -> Gradient:
+    t = _Terms(row, a, b, keep, summary.top)
+    return t.gradient(
+        summary, t.times(jnp.exp(-summary.extra.real)), t.present & (t.counts | jnp.isfinite(a))
+    )
 
 
-def _weight_gradient(row: Row, a: Array, b: Array, keep: Array | None) -> Gradient:
-    s = _WeightedSum(row, a, b, keep)
-    return Gradient(s.share(s.exponentials), s.live(s.present))
+def _weight_gradient(row: Row, a: Array, b: Array, keep: Array | None, summary: _Summary) -> Gradient:
+    t = _Terms(row, a, b, keep, summary.top)
+    return t.gradient(summary, jnp.exp(t.shifted - summary.extra.real).astype(b.dtype), t.present)
 
 
-def _derivative(rows: Rows, result: tuple[Array, Array], operands: Any, tangents: Any) -> tuple[Array, Array]:
-    value, sign = result
-    tangent = reduction_tangent([_exponent_gradient, _weight_gradient], rows, operands, tangents, value.dtype)
+def _jvp(rows: Rows, result: tuple[Array, Array], operands: Any, tangents: Any) -> tuple[Any, Any]:
+    """The results are found again, with the summary that saves the gradients all of their reductions."""
+    dtype, wide, rows = result[0].dtype, working_dtype(result[0].dtype), rows.unfused
+    real = jnp.finfo(wide).dtype
+    value, sign, *summary = rows.reduce(_summarised, *operands, dtypes=[dtype, dtype, real, real, wide])
+    gradients = [_exponent_gradient, _weight_gradient]
+    tangent = reduction_tangent(gradients, rows, (*operands, _Summary(*summary)), tangents, dtype)
     if jnp.iscomplexobj(value):
-        return tangent, sign * lax.complex(jnp.zeros_like(tangent.imag), tangent.imag)
-    return tangent, jnp.zeros_like(sign)
+        return (value, sign), (tangent, sign * lax.complex(jnp.zeros_like(tangent.imag), tangent.imag))
+    return (value, sign), (tangent, jnp.zeros_like(sign))
 
 
-_log_and_sign = with_derivative(
+_log_and_sign = with_jvp(
     lambda rows, a, b, keep: tuple(rows.reduce(_weighted_logsumexp, a, b, keep, dtypes=[a.dtype, a.dtype])),
-    _derivative,
+    _jvp,
 )

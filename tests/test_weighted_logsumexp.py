@@ -6,6 +6,7 @@ import scipy.special
 from jax.test_util import check_grads
 
 import jaxsoftmax as js
+from tests import reference
 
 INF, NAN = np.inf, np.nan
 
@@ -17,7 +18,9 @@ def test_signed_weights_agree_with_scipy(shape, weights, axis, implementation, r
     a, b = 3 * rng.standard_normal(shape, np.float32), rng.standard_normal(weights, np.float32)
     value, sign = js.logsumexp(a, axis, b, keepdims=True, return_sign=True, implementation=implementation)
     expected = scipy.special.logsumexp(a.astype(float), axis, b, keepdims=True, return_sign=True)
-    np.testing.assert_allclose(value, expected[0], atol=2e-5)
+    # Terms that cancel magnify their own rounding, in one of these rows 600 times.
+    magnified = np.exp(scipy.special.logsumexp(a.astype(float), axis, abs(b), keepdims=True) - expected[0])
+    assert (abs(value - expected[0]) <= 2**-22 * (magnified + abs(a).max(axis, keepdims=True))).all()
     np.testing.assert_array_equal(sign, expected[1])
     unsigned = js.logsumexp(a, axis, b, keepdims=True, implementation=implementation)
     np.testing.assert_array_equal(unsigned, np.where(sign < 0, NAN, value))
@@ -86,3 +89,16 @@ def test_half_precision_keeps_its_type_beside_a_python_weight():
     result = js.logsumexp(jnp.zeros(70_000, jnp.float16), b=1e-9)
     assert result.dtype == jnp.float16
     assert result == np.float16(np.log(7e-5))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_weights_and_exponents_over_the_whole_range(dtype, implementation, rng):
+    """Each weight makes up for its exponent, so that all of a row's terms matter."""
+    lowest, highest = np.log(np.finfo(dtype).tiny) + 1, np.log(np.finfo(dtype).max) - 1
+    ends = rng.choice([lowest, highest, 0], (3000, 4))
+    log_b = np.where(rng.random(ends.shape) < 0.5, ends, rng.uniform(lowest, highest, ends.shape))
+    b, a = np.exp(log_b).astype(dtype), np.round(4 * rng.standard_normal(log_b.shape) - log_b).astype(dtype)
+    expected = reference.logsumexp(reference.wide(a) + np.log(reference.wide(b)))
+    with jax.enable_x64(dtype == "float64"):
+        actual = js.logsumexp(a, 1, b, implementation=implementation)
+    assert reference.ulps(actual, expected, np.maximum(np.abs(a).max(1), 30)) <= 4
