@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import jaxsoftmax as js
+from benchmarks import stock
 from benchmarks.timing import scratch_bytes
 from jaxsoftmax._attention import dot_product, primitive
 from tests import reference
@@ -313,6 +314,20 @@ def test_merging_ignores_the_output_of_an_empty_part():
     assert_close([output, logsumexp], [np.array([2, 3]), 1000 + np.log(2)])
     gradients = pull_back((jnp.ones_like(output), jnp.ones_like(logsumexp)))
     assert_close(gradients, [np.array([[0.5, 0.5], [0, 0], [0.5, 0.5]]), np.array([-0.5, 0, 1.5])])
+
+
+@pytest.mark.parametrize("shape", [(2, 700, 3), (5, 90, 20), (19, 300, 64)])
+def test_merging_many_queries_with_empty_parts_among_them(shape, rng):
+    outputs, logsumexps = (jnp.asarray(rng.standard_normal(s, np.float32)) for s in (shape, shape[:2]))
+    empty = (rng.random(shape[:2]) < 0.3) & (np.arange(shape[0]) > 0)[:, None]
+    logsumexps = jnp.where(empty, -np.inf, logsumexps)
+
+    def derivatives(merge, *arrays):
+        result, pull_back = jax.vjp(merge, *arrays)
+        return result, pull_back(result), jax.jvp(merge, arrays, (outputs, outputs[..., 0]))[1]
+
+    actual = derivatives(js.merge_attention, jnp.where(empty[..., None], np.nan, outputs), logsumexps)
+    assert_close(actual, derivatives(stock.merge_attention, outputs, logsumexps))
 
 
 def test_merging_no_parts_and_mismatched_ones():

@@ -1,19 +1,17 @@
 """Combines attention over parts of the keys into attention over all of them."""
 
-import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxsoftmax._arguments import Arguments, ArrayInput
 from jaxsoftmax._logsumexp import logsumexp_rows
-from jaxsoftmax._rows import Logits, Rows, working_dtype
+from jaxsoftmax._rows import Gradient, Logits, Row, Rows, reduction_tangent, with_derivative, working_dtype
 from jaxsoftmax._softmax import softmax_rows
 
 _CHECK = Arguments("merge_attention")
-
-_MOST_UNROLLED = 64
 
 
 def merge_attention(outputs: ArrayInput, logsumexps: ArrayInput) -> tuple[Array, Array]:
@@ -48,15 +46,30 @@ def _merge(outputs: Array, logsumexps: Array) -> tuple[Array, Array]:
     dtype = working_dtype(outputs.dtype, logsumexps.dtype)
     parts, logits = Rows((0,)), Logits(logsumexps.astype(dtype))
     weights, has_keys = softmax_rows(parts, logits)[..., None], (logits.x != -jnp.inf)[..., None]
-    terms = weights * jnp.where(has_keys, outputs, 0).astype(dtype)
-    return _sum_parts(terms).astype(outputs.dtype), logsumexp_rows(parts, logits).squeeze(0)
-
-
-def _sum_parts(terms: Array) -> Array:
-    """On a CPU, XLA stores what it reduces. Parts that are added one by one make a single loop instead."""
-    count, is_split = terms.shape[0], jax.typeof(terms).sharding.spec[0] is not None
-    if is_split or not isinstance(count, int) or not 0 < count <= _MOST_UNROLLED:
-        return terms.sum(0)
-    return lax.platform_dependent(
-        terms, cpu=lambda x: functools.reduce(jnp.add, jnp.unstack(x)), default=lambda x: x.sum(0)
+    # An accelerator's compiler fuses this sum. A CPU's would store its terms.
+    adder = Rows((0,), implementation=None if jax.default_backend() == "cpu" else "xla")
+    return _weighted_sum(adder, outputs, weights, has_keys).squeeze(0), logsumexp_rows(parts, logits).squeeze(
+        0
     )
+
+
+def _sum(row: Row, outputs: Array, weights: Array, has_keys: Array) -> Array:
+    return row.sum(weights * jnp.where(has_keys, outputs, 0))
+
+
+def _output_gradient(row: Row, outputs: Array, weights: Array, has_keys: Array) -> Gradient:
+    return Gradient(weights, has_keys)
+
+
+def _weight_gradient(row: Row, outputs: Array, weights: Array, has_keys: Array) -> Gradient:
+    return Gradient(outputs, has_keys)
+
+
+def _derivative(rows: Rows, result: Array, operands: Any, tangents: Any) -> Array:
+    gradients = _output_gradient, _weight_gradient
+    return reduction_tangent(gradients, rows, operands, tangents, operands[1].dtype).astype(result.dtype)
+
+
+_weighted_sum = with_derivative(
+    lambda rows, *operands: rows.reduce(_sum, *operands, dtypes=[operands[0].dtype])[0], _derivative
+)
