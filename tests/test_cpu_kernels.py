@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import ctypes
+import itertools
 import mmap
 import os
 import shutil
@@ -16,7 +17,7 @@ import numpy as np
 import pytest
 
 import jaxsoftmax as js
-from jaxsoftmax._backends.cpu import xla_ffi
+from jaxsoftmax._backends.cpu import layouts, xla_ffi
 from jaxsoftmax._rows import Rows
 from tests.operations import compiled_text, each_name, needs_cpu, ours, uses_cpu_kernel
 from tests.reference import assert_accurate, ulps, wide
@@ -98,9 +99,23 @@ def test_a_cpu_without_avx512(name):
     x = rng.standard_normal((40, 77)).astype("float16")
     assert_accurate("softmax", js.softmax(x), x)
     with jax.enable_x64():
-        assert_accurate("logsumexp", js.logsumexp(x.astype(float), 1, implementation="kernel"), x)
+        for length in (3, 4, 7, 8, 77):
+            x = rng.standard_normal((2001, length))
+            assert_accurate("log_softmax", js.log_softmax(x, implementation="kernel"), x)
     """
     run_python(WORKLOAD, narrow, NUMBA_CPU_NAME=name)
+
+
+@pytest.mark.parametrize("vector_bytes", [32, 64])
+@pytest.mark.parametrize("itemsize", [4, 8])
+def test_every_tile_fits_the_stack_memory_for_its_rows(vector_bytes, itemsize):
+    lanes, sizes = vector_bytes // itemsize, [*range(1, 140), 255, 511, 513, 1025, 4097, 10**6]
+    for length, rows in itertools.product(sizes, sizes):
+        tilings = [layouts.contiguous(length, rows, lanes, itemsize)] + [
+            layouts.side_by_side(length, rows, blocks, lanes, itemsize, may_fold)
+            for blocks, may_fold in itertools.product((1, 10**6), (False, True))
+        ]
+        assert all(0 < x.tile_rows * itemsize <= layouts.MAX_TILE_BYTES for x in tilings), (length, rows)
 
 
 def test_calls_from_several_python_threads(rng):

@@ -40,10 +40,11 @@ class Tiling(NamedTuple):
 
 def contiguous(length: int, rows: int, lanes: int, itemsize: int) -> Tiling:
     """For rows that lie end to end."""
+    most_rows = min(MAX_TILE_BYTES // itemsize, rows)
     if length <= _LONGEST_IN_REGISTERS and length < lanes:
-        return Tiling(Layout.INTERLEAVED, length, rows, min(MAX_TILE_BYTES // itemsize, rows), length)
+        return Tiling(Layout.INTERLEAVED, length, rows, most_rows, length)
     vectors, fitting = ceil_divide(length, lanes), max(_SMALL_TILE // length, 1)
-    tile_rows = min(fitting // lanes * lanes or fitting, rows)
+    tile_rows = min(fitting // lanes * lanes or fitting, most_rows)
     return Tiling(Layout.ALONG, length, rows, tile_rows, vectors * (vectors <= _MOST_UNROLLED_VECTORS))
 
 
