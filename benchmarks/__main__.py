@@ -12,7 +12,7 @@ def sections(seed: int, quick: bool, chart: str | None) -> list[list[str]]:
     peers = ["peers", *drawn, *(["--chart", chart] if chart else [])]
     if quick:
         return [[*peers, "--shapes", "3"], ["interfaces", *drawn, "--shapes", "1", "--largest", "1e6"]]
-    topics = [[name] for name in ("neighbours", "scaling", "sampling", "attention", "layers", "gpt2")]
+    topics = [[name] for name in ("axes", "neighbours", "scaling", "sampling", "attention", "layers", "gpt2")]
     return [["core", *drawn], peers, ["interfaces", *drawn], ["losses", *drawn], *topics]
 
 

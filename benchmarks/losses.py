@@ -21,7 +21,13 @@ from benchmarks import stock
 from benchmarks.core import SHAPES, Shape, drawn_shapes
 from benchmarks.timing import scratch_bytes, seconds, summary
 
-LINEAR_SHAPES = [(2048, 768, 50_257), (4096, 256, 8000), (300, 1024, 32_000), (256, 64, 1000)]
+LINEAR_SHAPES = [
+    (2048, 768, 50_257),
+    (4096, 256, 8000),
+    (300, 1024, 32_000),
+    (256, 64, 1000),
+    (4000, 512, 20),
+]
 SEGMENT_SHAPES = [
     ((10_000,), 1000),
     ((1_000_000,), 10_000),

@@ -57,18 +57,16 @@ def _reductions(
     for stage in schedule(call, operands).stages:
         wanted = tuple(node.detail for node in stage)
         parts = _reduce(run, call, _Pass(call, wanted), len(stage), list(operands), start, known)
-        known.update(
-            zip(wanted, merge(tuple(node.operation == "row_max" for node in stage), parts), strict=True)
-        )
+        merged = merge(tuple(node.operation == "row_max" for node in stage), parts)
+        known.update(zip(wanted, merged, strict=True))
     return known
 
 
 def _reduce(run: Runner, model: RowCall, formula: Formula, count: int, *operands: Any) -> list[Array]:
     flat, tree = jax.tree.flatten(operands)
-    dtype = model.compute_dtype
-    return run(
-        RowCall(formula, tree, model.axes, True, (dtype,) * count, dtype, (), model.implementation), flat
-    )
+    dtype, implementation = model.compute_dtype, model.implementation
+    call = RowCall(formula, tree, model.axes, True, (dtype,) * count, dtype, (), implementation)
+    return run(dataclasses.replace(call, on_gpu=model.on_gpu), flat)
 
 
 def _results(

@@ -135,9 +135,8 @@ def _sweep(plan: Plan, most_tokens: int, most_features: int, batch: Batch) -> tu
             return part.add(total, unit * product(inputs, d_logits))
 
         if d_hidden is not None:
-            part = (
-                product(d_logits, flipped) if keeps_both or plan.is_tied else product(weights, d_logits.T).T
-            )
+            has_flipped = keeps_both or plan.is_tied
+            part = product(d_logits, flipped) if has_flipped else product(weights, d_logits.T).T
             d_hidden = block.add(d_hidden, unit * part)
         if d_weights is not None:
             d_weights = _fold_blocks(features, most_features, add_features, d_weights)

@@ -148,8 +148,8 @@ def plan(call: RowCall, operands: Sequence[Any]) -> Plan:
     if row > tiled:
         tiling = layouts.contiguous(dims[row].size, dims[tiled].size, lanes, itemsize)
     else:
-        joins = outer and all(map(operator.le, dims[outer[-1]].varies, dims[tiled].varies))
-        shape_of_blocks = dims[row].size, dims[tiled].size, dims[outer[-1]].size if joins else 1
+        blocks = _blocks_to_join(dims[outer[-1]], dims[tiled], lanes) if outer else 1
+        shape_of_blocks = dims[row].size, dims[tiled].size, blocks
         tiling = layouts.side_by_side(*shape_of_blocks, lanes, itemsize, _may_fold(arrays, work))
     layout, length, rows, tile_rows, unrolled, width, folds = tiling
     tiled = outer.pop() if width else tiled
@@ -197,6 +197,12 @@ def plan(call: RowCall, operands: Sequence[Any]) -> Plan:
     steps = {row: folds} | dict.fromkeys((tiled, *outer), 1)
     strides = [_stride(dims, i, array) * step for array in range(len(shapes)) for i, step in steps.items()]
     return Plan(kernel, sizes, np.array([*sizes, *(dims[i].size for i in outer), *strides], np.int64))
+
+
+def _blocks_to_join(blocks: Dimension, rows: Dimension, lanes: int) -> int:
+    """A tile of several blocks masks every access, and needs whatever varies by block to vary by row."""
+    is_worth_masks = rows.size <= lanes or processor().has_masks
+    return blocks.size if is_worth_masks and all(map(operator.le, blocks.varies, rows.varies)) else 1
 
 
 def _may_fold(arrays: Sequence[Access], work: Schedule) -> bool:
