@@ -75,6 +75,19 @@ def test_a_logsumexp_next_to_zero(run, peak):
     np.testing.assert_allclose(run(x, ids, 1)[1], [140_000 * np.exp(-60.0)], rtol=5e-7)
 
 
+@pytest.mark.parametrize("width", [1, 19])
+def test_a_logsumexp_next_to_zero_among_others_and_under_differentiation(width, rng):
+    x = rng.standard_normal((90_000, width), np.float32)
+    ids = np.arange(90_000, dtype=np.int32) // 3
+    x[:3, -1], x[3:6, 0], x[-3:, 0] = [0, -50, -np.inf], [0, -np.inf, -np.inf], [-80, 0, -80]
+    value, pull_back = jax.vjp(lambda x: js.segment_logsumexp(x, ids, 30_000), x)
+    rows = x.reshape(30_000, 3, width)
+    for actual in (value, js.segment_logsumexp(x, ids, 30_000)):
+        reference.assert_accurate("logsumexp", actual, rows, 1)
+        assert actual[1, 0] == 0
+    reference.assert_accurate("softmax", pull_back(jnp.ones_like(value))[0].reshape(rows.shape), rows, 1)
+
+
 @pytest.mark.parametrize("rest", [-0.1, -17.5])
 def test_the_sums_that_a_tpu_uses(rest):
     """One `segment_sum` in float32 is off by about 1e-3 here."""

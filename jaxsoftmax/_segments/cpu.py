@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from jax import Array
@@ -20,8 +21,8 @@ __all__ = ["jacobian", "normalise", "obstacle"]
 def normalise(ids: Array, x: Array, segments: int, wanted: Wanted) -> list[Array]:
     sizes, width, kernel = Sizes.of(x, segments), x.shape[1], _KERNELS[wanted]
     weights_shape = x.shape if wanted.probabilities else (sizes.parts * _chunk(width), width)
-    sums = [sizes.tables(width, x.dtype, wide=True)] * kernel.table_count(x.dtype)
-    shapes = [(segments * wanted.logsumexp, width), weights_shape, sizes.tables(width, x.dtype), *sums]
+    sums = [sizes.tables(width, x.dtype, wide=True)] * 2
+    shapes = [(segments * wanted.logsumexp, width), weights_shape, sizes.tables(width, x.dtype), (1,), *sums]
     return wanted.among(*kernel.call(sizes, (ids, x), shapes)[:2])
 
 
@@ -38,20 +39,14 @@ def _chunk(width: int) -> int:
     return max(2048 // width, 1)
 
 
-class _Logsumexp(Kernel):
+class _Sums(Kernel):
+    """Sums are float64. Where that is not enough, a second table keeps what rounding takes."""
+
     def __init__(self, frame: Frame, width: int, dtype: np.dtype):
         super().__init__(frame, width, dtype)
         self.x = frame.operand(1)
-        self.logsumexp, self.weights, self.top = map(frame.result, range(1, 4))
-        self.sums = [frame.result(4 + i) for i in range(self.table_count(dtype))]
-
-    @staticmethod
-    def table_count(dtype: np.dtype) -> int:
-        """Sums are float64. A second table keeps what rounding takes, which a logsumexp near 0 needs."""
-        return 2
-
-    def steps(self) -> list[Step]:
-        return [(self.find_maxima, self.merge_maxima), (self.add_weights, self.merge_sums)]
+        self.logsumexp, self.weights, self.top, self.is_faint, *self.tables = map(frame.result, range(1, 7))
+        self.sums = self.tables if dtype == np.float64 else self.tables[:1]
 
     def find_maxima(self, part: Value) -> None:
         table = self.new_table(part, self.top, self.element, -math.inf)
@@ -65,8 +60,8 @@ class _Logsumexp(Kernel):
         """Each of a part's chunks takes the place of the one before."""
         return simd.offset(self.weights, (part * _chunk(self.width) - start) * self.width, self.element)
 
-    def add_weights(self, part: Value) -> None:
-        tables = [self.new_table(part, own, FLOAT64, 0) for own in self.sums]
+    def add_weights(self, part: Value, sums: Sequence[Value] = ()) -> None:
+        tables = [self.new_table(part, own, FLOAT64, 0) for own in sums or self.sums]
         first, last = self.entries_of(part)
         for start in loop(first, last, _chunk(self.width)):
             stop, weights = simd.lesser(start + _chunk(self.width), last), self.weights_of(part, start)
@@ -75,19 +70,22 @@ class _Logsumexp(Kernel):
             for span in self.cover(start, stop):
                 span.update(weights, _weight, span.load(self.x))
             for entry, slot in self.members(start, stop):
-                _add(slot, entry.load(weights).convert(FLOAT64), *tables)
+                weight = entry.load(weights)
+                # Then no entry vanishes beside the maximum, and a sum of exactly 1 needs no second round.
+                visible = weight if len(tables) > 1 else simd.greater(weight.like(2.0**-52), weight)
+                _add(slot, visible.convert(FLOAT64), *tables)
 
-    def merge_sums(self) -> None:
+    def merge_sums(self, sums: Sequence[Value]) -> None:
         for part in loop(1, self.sizes.parts):
             for slot in self.slots():
-                for tables in self.sums:
-                    _add(slot, slot.load(self.table_of(part, tables, FLOAT64), FLOAT64), *self.sums)
-        for slot in self.slots():
-            total, *errors = (slot.load(tables, FLOAT64) for tables in self.sums)
-            self.finish(slot, slot.load(self.top), sum(errors, total - 1).convert(self.element))
+                for tables in sums:
+                    _add(slot, slot.load(self.table_of(part, tables, FLOAT64), FLOAT64), *sums)
 
-    def finish(self, slot: Span, top: Value, excess: Value) -> None:
-        slot.store(self.logsumexp, top + vector_math.log1p(excess))
+    def excesses(self, sums: Sequence[Value]) -> Iterator[tuple[Span, Value, Value]]:
+        """Each slot, with its maximum and its merged sum minus 1."""
+        for slot in self.slots():
+            total, *errors = (slot.load(tables, FLOAT64) for tables in sums)
+            yield slot, slot.load(self.top), sum(errors, total - 1).convert(self.element)
 
 
 def _add(slot: Span, value: Value, sums: Value, errors: Value | None = None) -> None:
@@ -108,13 +106,45 @@ def _weight(x: Value, top: Value) -> Value:
     return where(x.equals(top), 1, vector_math.exp_nonpositive(*_two_sum(x, -top)))
 
 
-class _Softmax(_Logsumexp):
-    @staticmethod
-    def table_count(dtype: np.dtype) -> int:
-        return 2 if dtype == np.float64 else 1
-
+class _Logsumexp(_Sums):
     def steps(self) -> list[Step]:
-        return [*super().steps(), (self.scale_weights, lambda: None)]
+        steps: list[Step] = [(self.find_maxima, self.merge_maxima), (self.add_weights, self.finish)]
+        return steps if self.dtype == np.float64 else [*steps, (self.add_again, self.finish_again)]
+
+    def finish(self) -> None:
+        self.merge_sums(self.sums)
+        faint = simd.Variable(simd.constant(False, simd.BOOL, self.lanes))
+        for slot, top, excess in self.excesses(self.sums):
+            slot.store(self.logsumexp, top + vector_math.log1p(excess))
+            faint.value |= (abs(top) < plain.FAINT) & (excess > 0) & (excess < plain.FAINT)
+        simd.store(self.is_faint, simd.any_lane(faint.value).convert(simd.INT32))
+
+    def add_again(self, part: Value) -> None:
+        with simd.when(simd.load(self.is_faint, simd.INT32).differs(0)):
+            self.add_weights(part, self.tables)
+
+    def finish_again(self) -> None:
+        with simd.when(simd.load(self.is_faint, simd.INT32).differs(0)):
+            self.merge_sums(self.tables)
+            for slot, top, excess in self.excesses(self.tables):
+                slot.store(self.logsumexp, top + vector_math.log1p(excess))
+
+
+class _Softmax(_Sums):
+    def steps(self) -> list[Step]:
+        *others, (add, merge) = self.summing_steps()
+
+        def find_factors() -> None:
+            """They normalise the weights, and take the place of the maxima."""
+            merge()
+            for slot, top, excess in self.excesses(self.sums):
+                mass = where(top.equals(math.inf), math.nan, top.differs(-math.inf).convert(self.element))
+                slot.store(self.top, mass / (1 + excess))
+
+        return [*others, (add, find_factors), (self.scale_weights, lambda: None)]
+
+    def summing_steps(self) -> list[Step]:
+        return [(self.find_maxima, self.merge_maxima), (self.add_weights, lambda: self.merge_sums(self.sums))]
 
     def merge_maxima(self) -> None:
         super().merge_maxima()
@@ -123,22 +153,14 @@ class _Softmax(_Logsumexp):
     def weights_of(self, part: Value, start: Value) -> Value:
         return self.weights
 
-    def finish(self, slot: Span, top: Value, excess: Value) -> None:
-        """Replaces the maxima with the factors that normalise the weights."""
-        mass = where(top.equals(math.inf), math.nan, top.differs(-math.inf).convert(self.element))
-        slot.store(self.top, mass / (1 + excess))
-
     def scale_weights(self, part: Value) -> None:
         for entry, slot in self.members(*self.entries_of(part), clear=self.weights):
             entry.update(self.weights, operator.mul, slot.load(self.top))
 
 
-class _Both(_Softmax):
-    table_count = staticmethod(_Logsumexp.table_count)
-
-    def finish(self, slot: Span, top: Value, excess: Value) -> None:
-        _Logsumexp.finish(self, slot, top, excess)
-        super().finish(slot, top, excess)
+class _Both(_Softmax, _Logsumexp):
+    def summing_steps(self) -> list[Step]:
+        return _Logsumexp.steps(self)
 
 
 _KERNELS = {Wanted(True, False): _Logsumexp, Wanted(False, True): _Softmax, Wanted(True, True): _Both}

@@ -1,6 +1,7 @@
 """What the CPU kernels for segments share: their memory, their loops and their threads."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -26,7 +27,8 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, x: Array, segments: int) -> "Sizes":
-        parts = min(x.size // _SMALLEST_PART, len(x) // segments, _MOST_PARTS)
+        # Every part costs a table, so small segments get few parts.
+        parts = min(x.size // _SMALLEST_PART, math.isqrt(2 * len(x) // segments), _MOST_PARTS)
         return cls(len(x), segments, parts & ~1 or 1)
 
     def tables(self, width: int, dtype: np.dtype, wide: bool = False) -> tuple[int, ...]:

@@ -14,6 +14,8 @@ from jax import Array
 from jaxsoftmax._backends.xla import corrected_exp
 from jaxsoftmax._rows import exact_sum
 
+FAINT = 2.0**-10  # A maximum or an excess above this hides what a float64 sum loses.
+
 
 class Wanted(NamedTuple):
     """Which results a call is to give."""

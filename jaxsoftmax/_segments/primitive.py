@@ -17,8 +17,6 @@ from jaxsoftmax._rows import lowering
 from jaxsoftmax._segments import plain
 from jaxsoftmax._segments.plain import Wanted
 
-_FAINT = 2.0**-10  # A maximum or an excess above this hides what a float64 sum loses.
-
 
 def _define(name: str, lower: Callable[..., list[Array]], result_types: Callable[..., Any]) -> Any:
     primitive = lowering.define_primitive(name, lower, result_types)
@@ -64,7 +62,7 @@ def _normalise(
     top, excess, probabilities = normalise(x)
     # Beside the maximum's 1, even float64 loses digits that a logsumexp next to zero needs. That is rare,
     # and a second round without the maximum finds them.
-    is_faint = (jnp.abs(top) < _FAINT) & (excess < _FAINT)
+    is_faint = (jnp.abs(top) < plain.FAINT) & (excess < plain.FAINT)
 
     def recovered() -> Array:
         peaks = x == _over_batch(lambda ids, top: plain.spread(top, ids), ids, top)

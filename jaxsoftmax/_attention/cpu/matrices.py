@@ -76,7 +76,7 @@ def copy_finite(source: Line, target: Line, count: int) -> Value:
         finite = abs(entries) < math.inf
         target.store(column, simd.where(finite, entries, 0))
         clean &= finite
-    return simd.call(f"llvm.vector.reduce.and.v{target.lanes}i1", simd.BOOL, clean)
+    return ~simd.any_lane(~clean)
 
 
 def transpose(source: Matrix, first: Value, rows: Value, count: int, target: Block) -> None:

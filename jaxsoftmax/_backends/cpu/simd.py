@@ -210,6 +210,10 @@ def intrinsic(name: str, first: Value, *others: Value | float) -> Value:
     )
 
 
+def any_lane(mask: Value) -> Value:
+    return call(f"llvm.vector.reduce.or.v{mask.lanes}i1", BOOL, mask)
+
+
 def fma(a: Value, b: Value | float, c: Value | float) -> Value:
     """`a * b + c`, rounded once where the processor can."""
     return intrinsic("fmuladd", a, b, c)
