@@ -96,9 +96,8 @@ def _weighted_logsumexp(row: Row, a: Array, b: Array, keep: Array | None) -> tup
 
 def _exponent_gradient(row: Row, a: Array, b: Array, keep: Array | None, summary: _Summary) -> Gradient:
     t = _Terms(row, a, b, keep, summary.top)
-    return t.gradient(
-        summary, t.times(jnp.exp(-summary.extra.real)), t.present & (t.counts | jnp.isfinite(a))
-    )
+    terms = t.times(jnp.exp(-summary.extra.real))
+    return t.gradient(summary, terms, t.present & (t.counts | jnp.isfinite(a)))
 
 
 def _weight_gradient(row: Row, a: Array, b: Array, keep: Array | None, summary: _Summary) -> Gradient:

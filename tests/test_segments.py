@@ -75,6 +75,13 @@ def test_a_logsumexp_next_to_zero(run, peak):
     np.testing.assert_allclose(run(x, ids, 1)[1], [140_000 * np.exp(-60.0)], rtol=5e-7)
 
 
+@pytest.mark.parametrize("rest", [-36.8, -INF])
+def test_a_small_maximum_before_twenty_million_entries_that_each_round_away(run, rest):
+    x, ids = np.full(20_000_000, rest, np.float32), np.zeros(20_000_000, np.int32)
+    x[0] = 1e-3
+    assert reference.ulps(run(x, ids, 1)[1], reference.logsumexp(x)[None]) <= 8
+
+
 @pytest.mark.parametrize("width", [1, 19])
 def test_a_logsumexp_next_to_zero_among_others_and_under_differentiation(width, rng):
     x = rng.standard_normal((90_000, width), np.float32)

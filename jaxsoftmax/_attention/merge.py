@@ -48,9 +48,8 @@ def _merge(outputs: Array, logsumexps: Array) -> tuple[Array, Array]:
     weights, has_keys = softmax_rows(parts, logits)[..., None], (logits.x != -jnp.inf)[..., None]
     # An accelerator's compiler fuses this sum. A CPU's would store its terms.
     adder = Rows((0,), implementation=None if jax.default_backend() == "cpu" else "xla")
-    return _weighted_sum(adder, outputs, weights, has_keys).squeeze(0), logsumexp_rows(parts, logits).squeeze(
-        0
-    )
+    output = _weighted_sum(adder, outputs, weights, has_keys)
+    return output.squeeze(0), logsumexp_rows(parts, logits).squeeze(0)
 
 
 def _sum(row: Row, outputs: Array, weights: Array, has_keys: Array) -> Array:

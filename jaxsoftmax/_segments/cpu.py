@@ -113,10 +113,11 @@ class _Logsumexp(_Sums):
 
     def finish(self) -> None:
         self.merge_sums(self.sums)
+        limit = self.sizes.entries.convert(self.element).splat(self.lanes) * plain.FAINT
         faint = simd.Variable(simd.constant(False, simd.BOOL, self.lanes))
         for slot, top, excess in self.excesses(self.sums):
             slot.store(self.logsumexp, top + vector_math.log1p(excess))
-            faint.value |= (abs(top) < plain.FAINT) & (excess > 0) & (excess < plain.FAINT)
+            faint.value |= (abs(top) < limit) & (excess > 0) & (excess < limit)
         simd.store(self.is_faint, simd.any_lane(faint.value).convert(simd.INT32))
 
     def add_again(self, part: Value) -> None:

@@ -14,7 +14,7 @@ from jax import Array
 from jaxsoftmax._backends.xla import corrected_exp
 from jaxsoftmax._rows import exact_sum
 
-FAINT = 2.0**-10  # A maximum or an excess above this hides what a float64 sum loses.
+FAINT = 2.0**-29  # Times the number of entries: a maximum or an excess that hides what a float64 sum loses.
 
 
 class Wanted(NamedTuple):

@@ -62,7 +62,8 @@ def _normalise(
     top, excess, probabilities = normalise(x)
     # Beside the maximum's 1, even float64 loses digits that a logsumexp next to zero needs. That is rare,
     # and a second round without the maximum finds them.
-    is_faint = (jnp.abs(top) < plain.FAINT) & (excess < plain.FAINT)
+    limit = jnp.asarray(x.shape[-2]).astype(x.dtype) * plain.FAINT
+    is_faint = (jnp.abs(top) < limit) & (excess < limit)
 
     def recovered() -> Array:
         peaks = x == _over_batch(lambda ids, top: plain.spread(top, ids), ids, top)

@@ -66,9 +66,8 @@ def run(operands: Operands, adjoint: Adjoint | None = None, *, results: Any) -> 
     arrays = map_axes(lambda axes, x: x.squeeze(-2) if axes[0] == "s" else x, arguments)
     # Results are flat. To drop axes of length 1, XLA would change their layout, and so copy them.
     shaped = jax.tree.leaves(types)
-    flat = jax.ffi.ffi_call(name, [x.update(shape=(x.size,)) for x in shaped])(
-        *jax.tree.leaves(arrays), numbers=numbers
-    )
+    function = jax.ffi.ffi_call(name, [x.update(shape=(x.size,)) for x in shaped])
+    flat = function(*jax.tree.leaves(arrays), numbers=numbers)
     outputs = [x.reshape(kind.shape) for x, kind in zip(flat, shaped, strict=True)]
     return [x[0] if len(x) == 1 else x.sum(0) for x in outputs]
 
