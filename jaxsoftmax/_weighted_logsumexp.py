@@ -113,6 +113,7 @@ def _jvp(rows: Rows, result: tuple[Array, Array], operands: Any, tangents: Any) 
     gradients = [_exponent_gradient, _weight_gradient]
     tangent = reduction_tangent(gradients, rows, (*operands, _Summary(*summary)), tangents, dtype)
     if jnp.iscomplexobj(value):
+        sign = result[1]  # This one has a derivative of its own. In older JAX, `jnp.sign` has none.
         return (value, sign), (tangent, sign * lax.complex(jnp.zeros_like(tangent.imag), tangent.imag))
     return (value, sign), (tangent, jnp.zeros_like(sign))
 
