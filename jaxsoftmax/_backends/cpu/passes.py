@@ -150,7 +150,7 @@ class Passes:
         self, number: int, place: Place, written: Sequence[Stream], streams: dict[Node, Stream]
     ) -> None:
         def large(candidates: Iterable[Stream]) -> list[Stream]:
-            return [s for s in candidates if s.access.along and s.access.across and not s.padded]
+            return [s for s in candidates if s.access.is_full and not s.padded]
 
         # The second pass computes much and finds its data in cache, so memory can work ahead.
         works_ahead = number == min(1, len(self.stages)) and not self.kernel.segmented

@@ -47,6 +47,10 @@ class Access(NamedTuple):
     across: bool
     """Whether it varies among the rows of a tile."""
 
+    @property
+    def is_full(self) -> bool:
+        return self.along and self.across
+
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:

@@ -69,7 +69,7 @@ class _Group:
             place.store(stream, value)
 
     def _visit(self, stream: Stream) -> list[Place]:
-        for place in self.entries if _is_full(stream) else ():
+        for place in self.entries if stream.access.is_full else ():
             if stream.width:
                 place.prefetch_next_blocks(stream, self.length)
             else:
@@ -90,25 +90,21 @@ class _InterleavedGroup(_Group):
 
     def load(self, stream: Stream) -> list[Value]:
         loaded = super().load(stream)
-        if not _is_full(stream):
+        if not stream.access.is_full:
             return loaded
         if stream.access.dtype == storage.BOOL:  # Shuffling single bits is slow.
             return [x.convert(simd.BOOL) for x in _unzip([x.convert(simd.INT32) for x in loaded])]
         return _unzip(loaded)
 
     def store(self, stream: Stream, columns: Sequence[Value]) -> None:
-        super().store(stream, _zip(columns) if _is_full(stream) else columns)
+        super().store(stream, _zip(columns) if stream.access.is_full else columns)
 
     def _visit(self, stream: Stream) -> list[Place]:
-        if not _is_full(stream):
+        if not stream.access.is_full:
             return super()._visit(stream)
         for piece in self.pieces:
             piece.prefetch(stream, entries=PREFETCH_DISTANCE)
         return self.pieces
-
-
-def _is_full(stream: Stream) -> bool:
-    return stream.access.along and stream.access.across
 
 
 def _unzip(pieces: Sequence[Value]) -> list[Value]:
