@@ -35,7 +35,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     again = commands.add_parser("replay", help="run a stored failure again")
     again.set_defaults(action="replay")
     again.add_argument("file", type=Path, metavar="FAILURE_FILE")
-    again.add_argument("target", nargs="?", metavar="TARGET", help="by default, the one named in the file")
+    again.add_argument(
+        "target", nargs="?", metavar="TARGET", help="needed unless the file names a built-in one"
+    )
     _add_calling_arguments(again)
 
     if argv[:1] in (["check"], ["replay"]):  # which lets options come between targets

@@ -1,4 +1,8 @@
 import json
+import re
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,13 +14,67 @@ from conformance.gallery import WRONG
 VERSION_1 = Path(__file__).parent / "data" / "failure_version_1.json"
 
 
+def replay_line(text):
+    return shlex.split(re.search("softmax-conformance (replay .*)", text)[1])
+
+
 def test_replay_fails_until_the_target_is_fixed(run, write_module):
-    run("check", "mine.py:unshifted", "--only", "known-values")
+    arguments = replay_line(run("check", "mine.py:unshifted", "--only", "known-values").out)
     (file,) = Path("softmax-failures").iterdir()
-    assert run("replay", file).status == 1
+    assert arguments == ["replay", str(file), "mine.py:unshifted"]
+    assert run(*arguments).status == 1
     assert run("replay", file, "numpy").status == 0
     write_module("unshifted = right")
-    assert run("replay", file).status == 0
+    assert run(*arguments).status == 0
+
+
+def stored_for(**target):
+    fields = json.loads(VERSION_1.read_text())
+    Path("sent.json").write_text(json.dumps(fields | {"target": fields["target"] | target}))
+    return "sent.json"
+
+
+@pytest.mark.parametrize(
+    ("target", "named"),
+    [
+        ({"text": "mine.py:right"}, ["mine.py:right"]),
+        ({"text": "mine:right", "axis": True}, ["mine:right", "--axis"]),
+        ({"text": "touch 'ran'", "command": True}, ["--command", "touch 'ran'"]),
+        ({"text": "python", "command": True}, ["--command", "python"]),
+    ],
+)
+def test_a_file_alone_runs_no_code_that_it_names(run, write_module, target, named):
+    write_module("open('ran', 'w').close()")
+    outcome = run("replay", stored_for(**target))
+    assert outcome.status == 2
+    assert replay_line(outcome.err) == ["replay", "sent.json", *named]
+    with pytest.raises(UsageError, match="not built in"):
+        replay("sent.json")
+    assert not Path("ran").exists()
+
+
+def test_a_file_alone_may_name_a_built_in_target(run):
+    assert run("replay", stored_for(text="numpy")).status == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "target", ["unshifted", "lambda x, axis: unshifted(x), axis=True", "Target(softmax=unshifted)"]
+)
+def test_the_line_that_pytest_prints_works(run, target):
+    Path("test_mine.py").write_text(
+        "from softmax_conformance import Target, conformance_tests\nfrom mine import unshifted\n"
+        f"test_it = conformance_tests({target}, only=['known-values'], failures_dir='my failures')\n"
+    )
+    printed = subprocess.run([sys.executable, "-m", "pytest"], capture_output=True, text=True).stdout
+    outcome = run(*replay_line(printed))
+    assert outcome.status == 1
+    assert "no max shift" in outcome.out
+
+
+def test_a_function_without_a_name_gets_a_line_of_python(tmp_path):
+    failure = check(lambda x: x, fail_fast=True, failures_dir=tmp_path).failures[0].failure
+    assert failure.details()["replay"] == f"softmax_conformance.replay({str(failure.file)!r}, your_function)"
 
 
 def test_a_contract_replays_on_a_target_that_cannot_break_it(run):
@@ -50,7 +108,7 @@ def test_every_kind_of_case_replays_bit_for_bit(name, tmp_path):
 @pytest.mark.parametrize(("start", "newline"), [("", "\n"), ("\ufeff", "\r\n")])
 def test_version_1_opens_however_it_was_saved(write_module, start, newline):
     Path("saved.json").write_text(start + VERSION_1.read_text(), "utf-8", newline=newline)
-    result = replay("saved.json")
+    result = replay("saved.json", "mine.py:unshifted")
     assert result.status == Status.FAILED
     assert result.failure.case.x.tolist() == [[1000]]
 

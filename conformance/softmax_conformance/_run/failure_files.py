@@ -11,6 +11,7 @@ from .._checks.catalogue import CHECKS
 from .._checks.check import Check
 from .._errors import UsageError, one_line, require_choice
 from .._json_codec import decode_case, encode_case
+from .._targets.arrays import ARRAY_KINDS
 from .._targets.spec import Spec
 from .._tolerance import LEVELS
 from .results import Failure
@@ -77,4 +78,6 @@ def _decode(fields: object) -> StoredFailure:
     spec = None if fields["target"] is None else Spec(**fields["target"])
     if spec is not None and not isinstance(spec.text, str):
         raise UsageError(f"the target's text must be a string; got {spec.text!r:.40}")
+    if spec is not None and spec.array is not None:
+        require_choice("the target's array", spec.array, ARRAY_KINDS)
     return StoredFailure(spec, fields["level"], check, case)

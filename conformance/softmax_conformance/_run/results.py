@@ -30,6 +30,7 @@ class Failure:
     finding: Finding
     cause: str
     file: Path | None = None
+    target_arguments: list[str] | None = None  # None for a function that only Python code can name
 
     def details(self) -> dict[str, str]:
         """Labelled lines, the same in every kind of report."""
@@ -41,8 +42,12 @@ class Failure:
             lines["expected"] = describe_values(rounded(finding.expected, shown)) + row
             lines["actual"] = describe_values(rounded(finding.actual, shown)) + row
         lines |= {"problem": finding.message, "likely cause": self.cause}
-        if self.file is not None:
-            lines["replay"] = shlex.join(["softmax-conformance", "replay", str(self.file)])
+        if self.file is not None and self.target_arguments is not None:
+            lines["replay"] = shlex.join(
+                ["softmax-conformance", "replay", str(self.file), *self.target_arguments]
+            )
+        elif self.file is not None:
+            lines["replay"] = f"softmax_conformance.replay({str(self.file)!r}, your_function)"
         return lines
 
 

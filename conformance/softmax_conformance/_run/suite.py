@@ -1,7 +1,8 @@
 """Runs the checks on one target."""
 
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import chain, product
 from pathlib import Path
@@ -22,6 +23,7 @@ from .._inputs.builder import Inputs
 from .._oracle import wide_type
 from .._targets.isolated import IsolatedCaller
 from .._targets.local import Caller, LocalCaller
+from .._targets.naming import name_of
 from .._targets.spec import Spec
 from .._targets.target import Function, Target
 from .causes import likely_cause
@@ -50,10 +52,13 @@ class Step(NamedTuple):
 class Suite:
     """The steps that apply to one target. If that is a string, `spec` is loaded in a worker."""
 
-    def __init__(self, target: Checkable, spec: Spec, options: Options) -> None:
+    def __init__(
+        self, target: Checkable, spec: Spec, options: Options, caller_globals: Mapping[str, Any] = {}
+    ) -> None:
         require_choice("op", spec.op or "softmax", OPS)
         require_choice("dtype", spec.dtype or "float32", DTYPES)
         self.options = options
+        self._replay_arguments = partial(_replay_arguments, target, spec, caller_globals)
         self.caller: Caller
         self.spec: Spec | None  # how a replay file can load the target again
         if isinstance(target, str):
@@ -163,8 +168,14 @@ class Suite:
             folder, name = Path(self.options.failures_dir), self.caller.profile.name
             try:
                 failure.file = save_failure(folder, name, self.spec, self.options.level, step.check, failure)
+                failure.target_arguments = self._replay_arguments()
             except OSError as error:
                 result.note = f"no replay file was saved: {one_line(error)}"
 
     def _explained(self, step: Step, case: Case, finding: Finding) -> Failure:
         return Failure(case, finding, likely_cause(step.check, self.probe, case, finding))
+
+
+def _replay_arguments(target: Checkable, spec: Spec, caller_globals: Mapping[str, Any]) -> list[str] | None:
+    text = target if isinstance(target, str) else name_of(target, caller_globals)
+    return None if text is None else replace(spec, text=text).arguments()

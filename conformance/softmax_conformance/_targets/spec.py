@@ -29,6 +29,12 @@ class Spec:
         is_library = not source.endswith(".py") and LIBRARY_SUFFIXES & set(Path(source).suffixes)
         return bool(source) and not self.command and not is_library
 
+    def arguments(self) -> list[str]:
+        """What names this target on a command line."""
+        words = ["--command", self.text] if self.command else [self.text]
+        words += ["--array", self.array] if self.array else []
+        return words + [f"--{option}" for option in ("axis", "autodiff") if getattr(self, option)]
+
     def function_target(self, function: Function, **fields: Any) -> Target:
         """The target that has this one function."""
         op = self.op or "softmax"
