@@ -11,7 +11,9 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxsoftmax._arguments import Arguments, ArrayInput, Axis, without_axes
+from jaxsoftmax._backends.interface import Formula
 from jaxsoftmax._backends.xla import broadcast, corrected_exp
+from jaxsoftmax._derivative_rules import attach_jvp
 from jaxsoftmax._rows import (
     Distribution,
     Gradient,
@@ -23,7 +25,7 @@ from jaxsoftmax._rows import (
     inlined_jit,
     nan_where,
     reduction_tangent,
-    with_derivative,
+    refined,
     working_dtype,
 )
 
@@ -57,6 +59,10 @@ class OnlineState:
     """The sum of `exp(x - anchor)` over all entries but one maximum."""
     _rest_error: Array
     """What rounding has taken from `_rest`."""
+    _peak: Array
+    """The weight of that maximum, relative to `max`. It is 1, and is here for its derivative."""
+    _own_peak: Array
+    """The same again, for that entry's own share. See `chunk_share`."""
 
     @classmethod
     def empty(cls, shape: int | Sequence[int] = (), dtype: DTypeLike = jnp.float32) -> "OnlineState":
@@ -69,21 +75,16 @@ class OnlineState:
         if not jnp.issubdtype(dtype, jnp.floating):
             raise _EMPTY.invalid("dtype", f"must be a float type, got {jnp.dtype(dtype)}", TypeError)
         zeros = jnp.zeros(shape, working_dtype(dtype))
-        return cls(zeros - jnp.inf, zeros, zeros)
+        return cls(zeros - jnp.inf, zeros, zeros, zeros + 1, zeros + 1)
 
     @classmethod
     def of(cls, chunk: ArrayInput, axis: Axis = -1, where: ArrayInput | None = None) -> "OnlineState":
         """The state after one chunk. `axis` and `where` are as in `softmax`."""
-        return _update(
-            _OF, _OF.axis(axis), None, _OF.array("chunk", chunk), _OF.optional_array("where", where)
-        )
+        return _update(_OF, None, chunk, axis, where)
 
     def update(self, chunk: ArrayInput, axis: Axis = -1, where: ArrayInput | None = None) -> "OnlineState":
         """The state after one more chunk."""
-        check = _UPDATE
-        return _update(
-            check, check.axis(axis), self, check.array("chunk", chunk), check.optional_array("where", where)
-        )
+        return _update(_UPDATE, self, chunk, axis, where)
 
     def merge(self, other: "OnlineState") -> "OnlineState":
         """The state of both states' chunks together. The order matters only to rounding."""
@@ -117,13 +118,13 @@ def _exp_difference(lower: Array, upper: Array) -> Array:
 
 
 def _relative_rest(state: OnlineState) -> Array:
-    """The sum of `exp(x - max)` over all entries but one maximum."""
-    return (state._rest + state._rest_error) / _peak_weight(lax.stop_gradient(state.max))
+    """The weight of all entries but one maximum, over the weight of that one."""
+    return (state._rest + state._rest_error) / (_peak_weight(lax.stop_gradient(state.max)) * state._peak)
 
 
 def relative_total(state: OnlineState) -> Array:
     """The sum of `exp(x - max)`, or 1 if there are no entries."""
-    return 1 + _relative_rest(state)
+    return state._peak * (1 + _relative_rest(state))
 
 
 def _chunk_statistics(row: Row, logits: Logits) -> tuple[Array, Array]:
@@ -132,44 +133,73 @@ def _chunk_statistics(row: Row, logits: Logits) -> tuple[Array, Array]:
     return top, jnp.where(top == -jnp.inf, 0, p.rest)
 
 
-def _rest_gradient(row: Row, logits: Logits, top: Array) -> Gradient:
-    """`top` is held constant, as it is in the state that this is the derivative of."""
+def _weights(row: Row, logits: Logits, top: Array, rest: Array) -> tuple[Gradient, Array]:
+    """The gradient of the total, with `top` held constant, and the entry that outweighs all the others."""
     p = Distribution(row, logits, top)
-    return Gradient(p.weights, p.live(nan_where(top == jnp.inf, top)))
+    return Gradient(p.weights, p.live(nan_where(top == jnp.inf, top))), (rest < 0.5) & (p.weights > 0.75)
 
 
-def _statistics_value(rows: Rows, logits: Logits) -> list[Array]:
-    return rows.reduce(_chunk_statistics, logits, dtypes=[working_dtype(logits.x.dtype)] * 2)
+def _rest_gradient(row: Row, logits: Logits, top: Array, rest: Array) -> Gradient:
+    (weights, live), dominates = _weights(row, logits, top, rest)
+    return Gradient(weights, live & ~dominates)
 
 
-def _statistics_tangent(rows: Rows, result: list[Array], operands: Any, tangents: Any) -> list[Array]:
-    top = lax.stop_gradient(result[0])
-    return [
-        jnp.zeros_like(top),
-        reduction_tangent([_rest_gradient], rows, (*operands, top), tangents, top.dtype),
-    ]
+def _peak_gradient(row: Row, logits: Logits, top: Array, rest: Array) -> Gradient:
+    """Where no entry dominates, nothing cancels, and `_rest` takes the whole derivative."""
+    (weights, live), dominates = _weights(row, logits, top, rest)
+    return Gradient(weights, live & dominates)
 
 
-_statistics = with_derivative(_statistics_value, _statistics_tangent)
+def _statistic_jvp(static: tuple[Rows, Formula], result: Array, operands: Any, tangents: Any) -> Any:
+    rows, gradient = static
+    return result, reduction_tangent([gradient], rows, operands, tangents, result.dtype)
 
 
-def chunk_state(rows: Rows, logits: Logits) -> OnlineState:
-    return state_from(*(x.squeeze(rows.axes) for x in _statistics(rows.unfused, logits)))
+def chunk_state(rows: Rows, logits: Logits, twin: Logits | None = None) -> OnlineState:
+    """`twin` is `logits` again, if the two must get their cotangents apart."""
+    rows = rows.unfused
+    top, rest = rows.reduce(
+        _chunk_statistics, lax.stop_gradient(logits), dtypes=[working_dtype(logits.x.dtype)] * 2
+    )
+
+    def differentiable(value: Array, gradient: Formula, logits: Logits) -> Array:
+        return attach_jvp(_statistic_jvp, (rows, gradient), value, (logits, top, rest)).squeeze(rows.axes)
+
+    state = state_from(top.squeeze(rows.axes), differentiable(rest, _rest_gradient, logits))
+    one = 1 + 0 * finite(top)  # Unlike a constant, it has the batch axes of any `vmap`.
+    # Reverse mode goes backwards, so the cotangent of the last is the first to be added to the chunk's.
+    peak, own_peak = (differentiable(one, _peak_gradient, x) for x in (logits, twin or logits))
+    return dataclasses.replace(state, _peak=peak, _own_peak=own_peak)
 
 
 def state_from(top: Array, rest: Array) -> OnlineState:
     """The state of rows with these maxima, and these sums of `exp(x - top)` over all other entries."""
-    top = lax.stop_gradient(top)
-    return OnlineState(top, rest * _peak_weight(top), jnp.zeros_like(rest))
+    top, zeros = lax.stop_gradient(top), jnp.zeros_like(rest)
+    return OnlineState(top, rest * _peak_weight(top), zeros, zeros + 1, zeros + 1)
+
+
+def _update(check: Arguments, state: OnlineState | None, chunk: Any, axis: Axis, where: Any) -> OnlineState:
+    chunk = check.array("chunk", chunk)
+    # Only a tracer has cotangents. Passed once, it would get their sum from `jit`.
+    twin = chunk if isinstance(chunk, jax.core.Tracer) else None
+    return _compiled_update(check, check.axis(axis), state, twin, chunk, check.optional_array("where", where))
 
 
 @inlined_jit(static_argnums=(0, 1))
-def _update(
-    check: Arguments, axis: Axis, state: OnlineState | None, chunk: Array, where: Array | None
+def _compiled_update(
+    check: Arguments,
+    axis: Axis,
+    state: OnlineState | None,
+    twin: Array | None,
+    chunk: Array,
+    where: Array | None,
 ) -> OnlineState:
-    if state is not None and working_dtype(state.max.dtype, chunk.dtype) != working_dtype(chunk.dtype):
-        chunk = check.floats("chunk", chunk).astype(state.max.dtype)
-    new = chunk_state(*check.logits("chunk", chunk, axis, where))
+    def checked(chunk: Array) -> tuple[Rows, Logits]:
+        if state is not None and working_dtype(state.max.dtype, chunk.dtype) != working_dtype(chunk.dtype):
+            chunk = check.floats("chunk", chunk).astype(state.max.dtype)
+        return check.logits("chunk", chunk, axis, where)
+
+    new = chunk_state(*checked(chunk), None if twin is None else checked(twin)[1])
     return new if state is None else _merge(check, "chunk", state, new)
 
 
@@ -189,10 +219,10 @@ def _merge(check: Arguments, argument: str, a: OnlineState, b: OnlineState) -> O
     scale = jnp.where(counts, _exp_difference(_anchor(low_top), _anchor(top)), 0)
     # Either state may hold the large running sum, so both additions are compensated.
     rest, error = high._rest, high._rest_error + low._rest_error * scale
-    for term in (low._rest, _peak_weight(low_top)):
+    for term in (low._rest, _peak_weight(low_top) * low._peak):
         rest, lost = _compensated_sum(rest, term * scale)
         error += lost
-    return OnlineState(top, *_compensated_sum(rest, error))
+    return OnlineState(top, *_compensated_sum(rest, error), high._peak, high._own_peak)
 
 
 def _spread(state: OnlineState, shape: tuple[int, ...], dtype: DTypeLike) -> OnlineState:
@@ -213,38 +243,38 @@ def _joint_rows(
         raise check.invalid(argument, f"has rows of shape {other}, but the state has shape {own}") from None
 
 
-@jax.custom_jvp
-def _nan_slope_where(condition: Array, x: Array) -> Array:
-    return x
-
-
-@_nan_slope_where.defjvp
-def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    condition, x = primals
-    return x, tangents[1] * nan_where(condition, jnp.ones_like(x))
-
-
 @jax.jit
 def _logsumexp(state: OnlineState) -> Array:
     top = lax.stop_gradient(state.max)
-    return top + jnp.log1p(_nan_slope_where(top == jnp.inf, _relative_rest(state)))
+    value = jnp.log1p(_relative_rest(state)) + jnp.log(state._peak)
+    return top + refined(nan_where(top == jnp.inf, value), value)
 
 
-def _share(row: Row, logits: Logits, top: Array, scale: Array) -> Array:
+def _share(row: Row, logits: Logits, top: Array, scale: Array, peak: Array, own_shift: Array) -> Array:
     x = logits.x if logits.keep is None else jnp.where(logits.keep, logits.x, -jnp.inf)
     shifted, lost = exact_sum(x, -top)
     # An entry this far above the maximum is from a chunk that the state has not seen.
-    share = row.exp(jnp.where(shifted > _LARGEST_EXPONENT, jnp.nan, shifted), lost) * scale
+    exponent = jnp.where(shifted > _LARGEST_EXPONENT, jnp.nan, shifted)
+    is_peak = shifted == 0
+    weight = row.exp(exponent - jnp.where(is_peak, own_shift, 0), lost)
+    share = weight * jnp.where(is_peak, scale, scale / peak)
     # Masking the cotangent of a -inf entry too keeps `0 * inf` out of the gradient.
     spared = (x == -jnp.inf) & ~jnp.isnan(scale)
     return jnp.where(spared if logits.keep is None else spared | ~logits.keep, 0, share)
 
 
 def chunk_share(rows: Rows, state: OnlineState, logits: Logits) -> Array:
+    """A dominant entry's slope `p - p * p` is the sum of what reaches it directly and through the state.
+
+    Those would cancel to noise. So its own weight is divided by `_own_peak`, whose derivative undoes the
+    direct one exactly, and what is left arrives through the other fields with all its digits.
+    """
     top = lax.stop_gradient(state.max)
     scale = nan_where(top == jnp.inf, 1 / (1 + _relative_rest(state)))
-    top, scale = (jnp.expand_dims(x, rows.axes) for x in (finite(top), scale))
-    return rows.unfused.map(_share, logits, top, scale, dtype=logits.x.dtype)
+    per_row = (
+        jnp.expand_dims(x, rows.axes) for x in (finite(top), scale, state._peak, jnp.log(state._own_peak))
+    )
+    return rows.unfused.map(_share, logits, *per_row, dtype=logits.x.dtype)
 
 
 @inlined_jit(static_argnums=0)

@@ -14,9 +14,9 @@ from jaxsoftmax._rows import (
     finite,
     nan_where,
     reduction_tangent,
+    with_jvp,
     working_dtype,
 )
-from jaxsoftmax._rows.derivatives import with_jvp
 
 _SAFE_EXPONENT = 30  # Terms within exp(±30) of 1 can be summed without overflow or underflow.
 

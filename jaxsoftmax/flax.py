@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxsoftmax._arguments import Arguments
 from jaxsoftmax._attention import dot_product_attention
 from jaxsoftmax._rows import working_dtype
+from jaxsoftmax._rows.sharded_types import explicit_mesh
 from jaxsoftmax._softmax import softmax
 
 __all__ = ["attention_fn"]
@@ -34,15 +35,18 @@ def attention_fn(
     dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
     module: Any = None,
-    *,
-    is_causal: bool = False,
+    force_fp32_for_softmax: bool = False,
+    einsum_dot_general: Callable[..., Array] | None = None,
     qk_attn_weights_einsum: Callable[..., Array] | None = None,
     attn_weights_value_einsum: Callable[..., Array] | None = None,
+    *,
+    is_causal: bool = False,
 ) -> Array:
     """Pass this as the `attention_fn` of a `MultiHeadAttention`. The arguments are those of Flax's default.
 
     It is `jaxsoftmax.dot_product_attention` unless something needs all the weights at once: dropout,
-    `sow_weights`, a `precision`, or einsums of your own. Dropout drops the weights that Flax's would.
+    `sow_weights`, a `precision` above the default, or products of your own. Dropout drops the weights that
+    Flax's would. With a mask, `is_causal` does not apply to a single query, which is a step of decoding.
 
     Examples:
         >>> layer = flax.linen.MultiHeadAttention(num_heads=2, attention_fn=attention_fn)
@@ -54,17 +58,33 @@ def attention_fn(
         raise _CHECK.invalid("dropout_rate", f"must be at least 0 and below 1, got {dropout_rate}")
     if drops and dropout_rng is None:
         raise _CHECK.invalid("dropout_rng", f"is needed for a dropout rate of {dropout_rate}, got None")
+    einsums = qk_attn_weights_einsum, attn_weights_value_einsum
+    if any(einsums) and not all(einsums):
+        raise _CHECK.invalid(
+            "qk_attn_weights_einsum", "and `attn_weights_value_einsum` must be given together"
+        )
+    if any(einsums) and (precision or einsum_dot_general):
+        raise _CHECK.invalid("precision", "and `einsum_dot_general` do not apply to einsums of your own")
     dtype = dtype or jnp.result_type(query, key, value, float)
     query, key, value = (jnp.asarray(x, dtype) for x in (query, key, value))
     mask = None if mask is None else jnp.asarray(mask, bool)
     bias = _CHECK.optional_array("bias", bias)
-    own_products = precision or qk_attn_weights_einsum or attn_weights_value_einsum
-    if not (drops or own_products) and module is None and value.shape == key.shape:
-        return _blockwise(is_causal, query, key, value, bias, mask)
+    # nnx decodes with a mask of the cache so far. Counting the query as position 0 would leave only one key.
+    is_causal = is_causal and not (query.shape[-3] == 1 and mask is not None)
+    weights_dtype = working_dtype(dtype) if force_fp32_for_softmax else dtype  # Flax's result has it too.
 
-    einsum = functools.partial(jnp.einsum, precision=precision, preferred_element_type=working_dtype(dtype))
+    own_products = any(einsums) or einsum_dot_general or not _is_default(precision)
+    if not (drops or own_products) and module is None and value.shape == key.shape:
+        return _blockwise(is_causal, query, key, value, bias, mask).astype(weights_dtype)
+
+    einsum = functools.partial(
+        jnp.einsum,
+        precision=precision,
+        preferred_element_type=working_dtype(dtype),
+        _dot_general=einsum_dot_general or lax.dot_general,
+    )
     rank, (queries, heads, features), keys = query.ndim, query.shape[-3:], key.shape[-3]
-    key, value = (jnp.repeat(x, heads // x.shape[-2], -2) for x in (key, value))
+    key, value = (_for_each_head(x, query) for x in (key, value))
     shape = (*query.shape[:-3], heads, queries, keys)
     if mask is not None:
         mask = _CHECK.broadcasts_to("mask", mask, shape, "the weights' shape")
@@ -78,14 +98,33 @@ def attention_fn(
     scores = (qk_attn_weights_einsum or einsum)("...qhd,...khd->...hqk", query / math.sqrt(features), key)
     if bias is not None:
         scores += _CHECK.broadcasts_to("bias", bias, shape, "the weights' shape").astype(scores.dtype)
-    weights = softmax(scores, where=mask).astype(dtype)
+    weights = softmax(scores.astype(working_dtype(scores.dtype)), where=mask).astype(weights_dtype)
     if module is not None:
         module.sow(_intermediates(module), "attention_weights", weights)
     if drops:
         shape = (1,) * (rank - 2) + (queries, keys) if broadcast_dropout else shape
         survives = jax.random.bernoulli(dropout_rng, 1 - dropout_rate, shape)  # type: ignore[arg-type]
-        weights *= survives.astype(dtype) / (1 - dropout_rate)
-    return (attn_weights_value_einsum or einsum)("...hqk,...khd->...qhd", weights, value).astype(dtype)
+        weights *= survives.astype(weights_dtype) / (1 - dropout_rate)
+    average = attn_weights_value_einsum or einsum
+    return average("...hqk,...khd->...qhd", weights, value.astype(weights_dtype)).astype(weights_dtype)
+
+
+def _is_default(precision: lax.PrecisionLike) -> bool:
+    sides = precision if isinstance(precision, tuple) else (precision,)
+    return all(side in (None, lax.Precision.DEFAULT, "default", "fastest", "bfloat16") for side in sides)
+
+
+def _for_each_head(x: Array, query: Array) -> Array:
+    """Repeats keys or values for the query heads that share them, and shards them as those are."""
+    *outer, heads, features = x.shape
+    if (group := query.shape[-2] // heads) > 1:  # `jnp.repeat` refuses sharded heads.
+        x = jnp.broadcast_to(x[..., None, :], (*outer, heads, group, features))
+        x = x.reshape(*outer, heads * group, features)
+    if not explicit_mesh(query):
+        return x
+    sharding = jax.typeof(query).sharding
+    *batch, _, heads, features = sharding.spec
+    return jax.reshard(x, sharding.update(spec=jax.P(*batch, None, heads, features)))
 
 
 def _blockwise(is_causal: bool, query: Array, *others: Any) -> Array:

@@ -1,5 +1,4 @@
 import os
-from unittest import mock
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -11,11 +10,6 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
-
-# Each of the GPU interpreter's 8 threads may wait at a barrier on a thread of XLA's pool, so a smaller pool
-# can deadlock. Processes that tests start keep the usual size.
-with mock.patch.dict(os.environ, PJRT_NPROC="12"):
-    jax.devices()
 
 
 @pytest.fixture(params=["xla", "kernel"])

@@ -78,6 +78,21 @@ def test_vmap_over_any_argument_and_axis(in_axes, implementation, rng):
     assert_close(jax.jit(functools.partial(results, attention=mapped))(*arrays), desired)
 
 
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_vmap_of_size_0(implementation, arrays):
+    query, *shared = arrays
+
+    def mapped(query, *shared, **options):
+        function = functools.partial(js.dot_product_attention, implementation=implementation, **options)
+        return jax.vmap(lambda query: function(query, *shared))(query)
+
+    output, _, d_query, *others = jax.jit(functools.partial(causal, attention=mapped))(
+        query[None][:0], *shared
+    )
+    assert output.shape == d_query.shape == (0, *query.shape)
+    assert_close(others, [np.zeros_like(x) for x in shared], 0)
+
+
 def test_forward_mode_and_second_derivatives(attention, rng):  # noqa: F811
     query, key, value = inputs(rng, 1, 36, 40, 1, 1, 2)
 

@@ -8,7 +8,6 @@ import os
 import shutil
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import jax
@@ -20,10 +19,10 @@ import jaxsoftmax as js
 from jaxsoftmax._backends.cpu import layouts, xla_ffi
 from jaxsoftmax._rows import Rows
 from tests.operations import compiled_text, each_name, needs_cpu, ours, uses_cpu_kernel
+from tests.processes import ROOT, run_python
 from tests.reference import assert_accurate, ulps, wide
 
 pytestmark = needs_cpu
-ROOT = Path(__file__).parent.parent
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux system calls")
 
 # Every layout, threaded and segmented. Prints a digest of all the results' bits.
@@ -40,16 +39,6 @@ for shape, axis in [((30_001, 3), 1), ((9_001, 21), 1), ((301, 999), 1), ((1, 30
         digest.update(np.asarray(y).tobytes())
 print(digest.hexdigest())
 """
-
-
-def run_python(*code, path=ROOT, **environment):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (path, ROOT))), **environment}
-    command = [sys.executable, "-P", "-c", "\n".join(map(textwrap.dedent, code))]
-    result = subprocess.run(
-        command, env=environment, capture_output=True, text=True, timeout=900, check=False
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +97,7 @@ def test_a_cpu_without_avx512(name):
 
 @pytest.mark.parametrize("vector_bytes", [32, 64])
 @pytest.mark.parametrize("itemsize", [4, 8])
-def test_every_tile_fits_the_stack_memory_for_its_rows(vector_bytes, itemsize):
+def test_every_tile_fits_the_workspace_for_its_rows(vector_bytes, itemsize):
     lanes, sizes = vector_bytes // itemsize, [*range(1, 140), 255, 511, 513, 1025, 4097, 10**6]
     for length, rows in itertools.product(sizes, sizes):
         tilings = [layouts.contiguous(length, rows, lanes, itemsize)] + [
@@ -190,7 +179,9 @@ def test_elementary_functions(function, dtype):
             lambda _, x: getattr(jnp, function)(x), x, dtype=dtype
         )
         expected = getattr(np, function)(wide(x))
-        assert ulps(actual, np.where(np.abs(expected) < 2 * info.tiny, wide(actual), expected)) <= 3
+        may_flush = (expected != 0) & (np.abs(expected) < 2 * info.tiny)
+        assert np.all(np.abs(wide(actual))[may_flush] <= 2 * info.tiny)
+        assert ulps(np.asarray(actual)[~may_flush], expected[~may_flush], floor=0) <= 3
 
 
 def test_importing_starts_no_back_end_and_no_compiler():
@@ -198,18 +189,6 @@ def test_importing_starts_no_back_end_and_no_compiler():
     import sys, jaxsoftmax, jax._src.xla_bridge as bridge
     assert not bridge.backends_are_initialized()
     assert not {"llvmlite", "hypothesis", "keras", "flax", "jax.experimental.pallas"} & set(sys.modules)
-    """)
-
-
-def test_falls_back_with_one_warning_if_xla_refuses_the_kernels():
-    run_python("""
-    import warnings, numpy as np, jaxsoftmax as js
-    from jaxsoftmax._backends.cpu import xla_ffi
-    xla_ffi.VERSION = (99, 0)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert js.softmax(np.zeros(256))[0] == 1 / 256 and js.softmax(np.zeros(512))[0] == 1 / 512
-    assert ["using plain JAX" in str(w.message) for w in caught] == [True]
     """)
 
 

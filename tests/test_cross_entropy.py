@@ -117,6 +117,45 @@ def test_equals_optax_where_it_is_right(inputs, loss):
         assert_same(with_gradient(loss, *inputs), with_gradient(theirs, *inputs))
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis", "mask_shape"),
+    [
+        ((6, 40), -1, (6,)),
+        ((6, 6), -1, (6, 1)),
+        ((2, 6, 9), -1, (2, 6)),
+        ((2, 9, 6), 1, (2, 6)),
+        ((6, 9), -1, (6, 9)),
+    ],
+)
+def test_masks_mean_what_they_do_in_optax(shape, axis, mask_shape, loss, rng):
+    x, keep = (
+        rng.standard_normal(shape, np.float32),
+        np.arange(np.prod(mask_shape)).reshape(mask_shape) % 4 != 1,
+    )
+    labels = np.zeros(np.delete(shape, axis), np.int32)
+    if mask_shape == shape:
+        keep[:, 0], keep[2] = True, False
+    one_hot = np.asarray(jax.nn.one_hot(labels, shape[axis], axis=axis))
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        value, gradient = with_gradient(
+            optax.softmax_cross_entropy_with_integer_labels, x, labels, axis=axis, where=jnp.asarray(keep)
+        )
+    assert 0 < (value == 0).sum() < value.size
+    for targets in (labels, one_hot, one_hot.astype(np.int8), one_hot > 0):
+        assert_same(with_gradient(loss, x, targets, axis=axis, where=keep), (value, np.nan_to_num(gradient)))
+
+
+@pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "options"])
+@pytest.mark.parametrize(
+    "labels", [[-100, 1, 0], [[NAN] * 40, [1] * 40, [INF] * 40]], ids=["indices", "targets"]
+)
+def test_a_row_with_nothing_kept_has_no_loss_whatever_it_holds(labels, options, loss):
+    x = np.array([[0] * 40, [NAN] * 40, [INF] * 40], np.float32)
+    for keep in (np.zeros(3, bool), np.zeros((3, 40), bool)):
+        for result in with_gradient(loss, x, labels, where=keep, **options):
+            np.testing.assert_array_equal(result, 0)
+
+
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
 def test_equals_pytorch(smoothing, inputs, loss):
     torch = pytest.importorskip("torch")
@@ -239,10 +278,20 @@ def test_no_temporary_is_the_size_of_the_logits(options, kind):
     ("changes", "error", "message"),
     [
         ({"labels": [0, 1, 2]}, ValueError, r"`labels` has shape \(3,\).*\(2,\)"),
-        ({"labels": np.eye(2, 3, dtype=int)}, ValueError, r"`labels` has shape \(2, 3\)"),
+        ({"labels": np.eye(3, 2, dtype=int)}, ValueError, r"`labels` has shape \(3, 2\)"),
+        (
+            {"logits": np.ones((2, 2)), "where": [True, False]},
+            ValueError,
+            r"`where` has shape \(2,\).*`where\[:, None\]` for rows or `where\[None, :\]` for classes",
+        ),
+        (
+            {"logits": np.ones((3, 3, 3)), "labels": 0, "axis": 1, "where": np.ones((3, 3), bool)},
+            ValueError,
+            r".*`where\[:, None, :\]` for rows or `where\[None, :, :\]` for classes",
+        ),
         ({"labels": [0.0, 1.0]}, ValueError, r"`labels` has shape \(2,\).*soft targets"),
         ({"labels": [True, False]}, TypeError, "`labels`.*bool"),
-        ({"labels": np.eye(2, 3), "ignore_index": 0}, ValueError, "`ignore_index` needs integer labels"),
+        ({"labels": np.eye(2, 3), "ignore_index": 0}, ValueError, "`ignore_index` needs class indices"),
         ({"ignore_index": 0.5}, TypeError, "`ignore_index`.*0.5"),
         ({"label_smoothing": 1.5}, ValueError, "`label_smoothing`.*1.5"),
         ({"label_smoothing": np.zeros(3)}, ValueError, r"`label_smoothing` has shape \(3,\)"),

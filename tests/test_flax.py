@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from tests.attention import assert_close, inputs
-from tests.operations import compiled_text, needs_cpu, uses_cpu_kernel
+from tests.operations import compiled_text, needs_cpu, needs_devices, uses_cpu_kernel
+from tests.sharding import mesh
 
 linen = pytest.importorskip("flax.linen")
 
@@ -38,12 +39,15 @@ def doubling_einsum():
     return lambda *arguments: 2 * jnp.einsum(*arguments)
 
 
+DROPOUT = {"dropout_rate": 0.3, "deterministic": False}
 LINEN_OPTIONS = {
     "plain": {},
-    "dropout": {"dropout_rate": 0.3, "deterministic": False},
-    "dropout per head": {"dropout_rate": 0.3, "deterministic": False, "broadcast_dropout": False},
+    "dropout": DROPOUT,
+    "dropout per head": {**DROPOUT, "broadcast_dropout": False},
     "dropout off": {"dropout_rate": 0.3, "deterministic": True},
     "precision": {"precision": jax.lax.Precision.HIGHEST},
+    "default precision": {"precision": "default"},
+    "float32 weights": {"dtype": jnp.bfloat16, "force_fp32_for_softmax": True, **DROPOUT},
     "einsums": {
         "qk_attn_weights_einsum_cls": doubling_einsum,
         "attn_weights_value_einsum_cls": doubling_einsum,
@@ -138,9 +142,68 @@ def test_bias_empty_rows_and_unused_keys(options, rng):
     assert_close(attention_fn(query, key, value, bias, mask, **options), desired)
 
 
+@pytest.mark.parametrize("options", [{}, DROPOUT | {"deterministic": True}, {"precision": "highest"}])
+def test_nnx_decodes_what_the_whole_causal_pass_gives(options, nnx, rng):
+    x = rng.standard_normal((2, 6, 16), np.float32)
+    layer = nnx.MultiHeadAttention(4, 16, rngs=nnx.Rngs(0), attention_fn=attention_fn, **options)
+    whole = layer(x, is_causal=True, decode=False)
+    layer.init_cache(x.shape)
+    assert_close(jnp.hstack([layer(x[:, i : i + 1], is_causal=True, decode=True) for i in range(6)]), whole)
+
+
+def doubling_dot_general(*arguments, **options):
+    return 2 * jax.lax.dot_general(*arguments, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"einsum_dot_general": doubling_dot_general},
+        {"force_fp32_for_softmax": True, "dtype": jnp.bfloat16},
+        {"force_fp32_for_softmax": True, "dtype": jnp.bfloat16, "dropout_rng": KEY, **DROPOUT},
+    ],
+)
+def test_options_of_the_function_itself(options, rng):
+    arrays = inputs(rng, key_heads=4)
+    actual, desired = (
+        jax.jit(lambda *a, f=f: f(*a, **options))(*arrays)
+        for f in (attention_fn, linen.dot_product_attention)
+    )
+    assert actual.dtype == desired.dtype
+    assert_close(actual, desired, 0.02 if "dtype" in options else 2e-5)
+
+
+@needs_devices
+@pytest.mark.parametrize("key_heads", [8, 4, 1])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"precision": "highest"},
+        {**DROPOUT, "dropout_rng": KEY},
+        {**DROPOUT, "dropout_rng": KEY, "broadcast_dropout": False},
+    ],
+    ids=["precision", "dropout", "dropout per head"],
+)
+def test_explicitly_sharded_heads(options, key_heads, rng):
+    arrays, mask = inputs(rng, 2, 10, 12, 8, key_heads), rng.random((2, 8, 10, 12)) < 0.8
+
+    def step(*arrays):
+        y, pull_back = jax.vjp(lambda *a: attention_fn(*a, mask=mask, is_causal=True, **options), *arrays)
+        return y, pull_back(y)
+
+    desired = jax.jit(step)(*arrays)
+    with jax.set_mesh(mesh("explicit")):
+        specs = [jax.P(None, None, "d" if x.shape[2] > 1 else None) for x in arrays]
+        assert_close(jax.jit(step)(*jax.device_put(arrays, specs)), desired)
+
+
 @needs_cpu
-def test_the_layer_runs_the_attention_kernel():
-    layer, x = linen.MultiHeadAttention(2, attention_fn=attention_fn), jnp.ones((1, 50, 16))
+@pytest.mark.parametrize("precision", [None, "default", jax.lax.Precision.DEFAULT])
+def test_the_layer_runs_the_attention_kernel(precision):
+    layer, x = (
+        linen.MultiHeadAttention(2, attention_fn=attention_fn, precision=precision),
+        jnp.ones((1, 50, 16)),
+    )
     text = compiled_text(functools.partial(layer.apply, layer.init(KEY, x)), x)
     assert uses_cpu_kernel(text)
     assert "50,50]" not in text
@@ -151,3 +214,12 @@ def test_bad_dropout(rng):
         attention_fn(*inputs(rng), dropout_rate=1.5)
     with pytest.raises(ValueError, match="attention_fn: `dropout_rng` is needed"):
         attention_fn(*inputs(rng), dropout_rate=0.5)
+
+
+def test_products_that_contradict_each_other(rng):
+    einsums = {"qk_attn_weights_einsum": jnp.einsum, "attn_weights_value_einsum": jnp.einsum}
+    for name in einsums:
+        with pytest.raises(ValueError, match="must be given together"):
+            attention_fn(*inputs(rng), **{name: jnp.einsum})
+    with pytest.raises(ValueError, match=r"`precision` .* do not apply to einsums"):
+        attention_fn(*inputs(rng), precision="highest", **einsums)

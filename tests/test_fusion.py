@@ -15,11 +15,11 @@ from tests.operations import compiled_text, each_name, needs_cpu, needs_devices,
 pytestmark = needs_cpu
 
 PRODUCERS = {
-    "scale and bias": lambda x, bias, lengths: (x * 0.7 + bias) / (x * x + 1),
+    "scale and bias": lambda x, bias, lengths: x * 0.7 / (x * x) + bias,
     "mask by position": lambda x, bias, lengths: jnp.where(jnp.arange(333)[None] < lengths, -x, -jnp.inf),
     "mask by value": lambda x, bias, lengths: jnp.where(~(x <= bias) & (x != 1) | (x >= 2), x - bias, -1e4),
     "clip": lambda x, bias, lengths: jnp.clip(jnp.where(x > 12, jnp.nan, x), -1, abs(bias)),
-    "round trip": lambda x, bias, lengths: (x.astype(jnp.bfloat16) * 3).astype(x.dtype),
+    "narrowed": lambda x, bias, lengths: x.astype(jnp.bfloat16) * 3 if x.dtype != "float64" else x * 3,
     "booleans as numbers": lambda x, bias, lengths: x - 100 * (x > bias).astype(x.dtype),
 }
 LAYOUTS = [((3001, 5), 1), ((701, 45), 1), ((37, 9001), 1), ((2, 150_001), 1), ((301, 203), 0)]
@@ -101,6 +101,59 @@ def test_half_precision_overflow_stays_visible():
 def test_work_that_is_left_to_xla(producer, rng):
     x = jnp.asarray(rng.integers(-9, 9, (61, 333)) / 4, jnp.float32)
     np.testing.assert_array_equal(jax.jit(lambda x: js.softmax(producer(x)))(x), js.softmax(producer(x)))
+
+
+def _threshold(z):
+    return lax.top_k(z, 3)[0][:, -1:]
+
+
+ROUNDED = {
+    "x / 0.7": lambda x, bias: x / 0.7,
+    "x * t + b": lambda x, bias: x * bias[0, 0] + bias,
+    "(x + 0.1) + 0.2": lambda x, bias: (x + 0.1) + 0.2,
+    "widened sum": lambda x, bias: (x.astype(jnp.bfloat16) + bias.astype(jnp.bfloat16)).astype(x.dtype),
+    "widened product": lambda x, bias: (x.astype(jnp.bfloat16) @ x[:64].astype(jnp.bfloat16) / 8).astype(
+        x.dtype
+    ),
+    "round trip": lambda x, bias: (x.astype(jnp.bfloat16) * 3).astype(x.dtype),
+    "quotient of sums": lambda x, bias: (x * 0.7 + bias) / (x * x + 1),
+}
+# Each gives the arguments of a softmax in which the third largest entry keeps a visible share.
+SELECTIONS = {
+    "-inf": lambda z: {"x": jnp.where(z < _threshold(z), -jnp.inf, z), "temperature": 100.0},
+    "where": lambda z: {"x": z / 100, "where": z >= _threshold(z)},
+    "steep penalty": lambda z: {"x": jnp.minimum(z - _threshold(z), 0) * 1e9},
+    "ties at no temperature": lambda z: {"x": jnp.minimum(z, _threshold(z)), "temperature": 0.0},
+}
+
+
+@pytest.mark.parametrize("selection", SELECTIONS)
+@pytest.mark.parametrize("producer", ROUNDED)
+def test_a_fused_call_keeps_the_entries_that_an_unfused_one_keeps(producer, selection, rng):
+    x, bias, _ = arguments((1000, 64), "float32", rng)
+
+    def kept(x, bias, store):
+        return js.softmax(**store(SELECTIONS[selection](ROUNDED[producer](x, bias)))) > 1e-3
+
+    fused, unfused = (jax.jit(kept, static_argnums=2)(x, bias, f) for f in (dict, lax.optimization_barrier))
+    np.testing.assert_array_equal(fused, unfused)
+
+
+@pytest.mark.parametrize("producer", ROUNDED)
+def test_logits_that_are_used_again_meet_their_own_logsumexp(producer, rng):
+    def total(x, bias):
+        z = ROUNDED[producer](x, bias)
+        return jnp.exp(z - js.logsumexp(z, 1, keepdims=True)).sum(1)
+
+    np.testing.assert_allclose(jax.jit(total)(*arguments((1000, 64), "float32", rng)[:2]), 1, rtol=2e-5)
+
+
+def test_what_is_certain_stays_fused(rng):
+    x, bias, _ = arguments((64, 333), "float32", rng)
+    check_fused(lambda x, bias: js.softmax(x + bias, temperature=0.7), x, bias)
+    check_fused(lambda x, bias: js.logsumexp((x[:, :1] + bias - x) * 7, 1), x, bias)
+    check_fused(lambda x: js.logsumexp(x.astype(jnp.float32) * 0.7 + bias, 1), x.astype(jnp.bfloat16))
+    assert scratch_bytes(lambda x: js.logsumexp(x / 0.7, 1, where=x / 0.7 > 1), x) < x.nbytes // 2
 
 
 def test_logits_from_an_exported_function_of_any_batch_size(rng):

@@ -106,6 +106,12 @@ def test_export_for_every_platform_with_symbolic_shapes(function, inputs):
 
 
 @each_function
+def test_vmap_of_size_0(function, inputs):
+    y, gradient = jax.jit(with_gradient(jax.vmap(function)))(*(x[None][:0] for x in inputs))
+    assert (len(y), gradient.shape) == (0, (0, *inputs[0].shape))
+
+
+@each_function
 def test_lowers_for_tpu_without_custom_calls_or_float64(function):
     specs = jax.ShapeDtypeStruct((300, 5000), jnp.bfloat16), jax.ShapeDtypeStruct((300,), jnp.int32)
     text = jax.jit(with_gradient(function)).trace(*specs).lower(lowering_platforms=("tpu",)).as_text()

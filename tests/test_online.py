@@ -9,8 +9,9 @@ from jax import lax
 import jaxsoftmax as js
 from jaxsoftmax import OnlineState
 from tests.operations import needs_cpu, ours, scalar_loss
-from tests.reference import assert_accurate
+from tests.reference import assert_accurate, ulps
 from tests.test_accuracy import hard_rows
+from tests.test_derivatives import exact_derivatives
 
 ONLINE = {"softmax": js.online_softmax, "logsumexp": js.online_logsumexp}
 each_online = pytest.mark.parametrize("name", ONLINE)
@@ -111,6 +112,33 @@ def test_derivatives_match_the_one_shot_function(name, form, rng):
     np.testing.assert_allclose(gradient(online), gradient(ours(name)), atol=1e-6)
     hessians = [jax.jit(jax.hessian(scalar_loss(f)))(x[4:9], where=keep[4:9]) for f in (online, ours(name))]
     np.testing.assert_allclose(*hessians, atol=2e-4)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("cuts", [(), (1, 20)], ids=["one chunk", "three"])
+def test_derivatives_of_a_confident_row_keep_their_digits(cuts, transform, rng):
+    x, vector = rng.standard_normal((2, 5, 40), np.float32)
+    x[np.arange(5), [0, 7, 39, 3, 25]] += [25, 20, 14, 6, 0]
+
+    def shares(x):
+        chunks = jnp.split(x, cuts, 1)
+        state = functools.reduce(OnlineState.update, chunks, OnlineState.empty())
+        return jnp.hstack([state.normalize(chunk) for chunk in chunks])
+
+    derivatives = transform(lambda x: (jax.jvp(shares, (x,), (vector,))[1], jax.vjp(shares, x)[1](vector)[0]))
+    for actual, expected in zip(derivatives(x), exact_derivatives("softmax", x, vector, vector), strict=True):
+        assert ulps(actual, expected, np.abs(expected).max(1, keepdims=True)) <= 16
+
+
+def test_the_gradient_at_20_and_0():
+    gradient = jax.grad(lambda x: OnlineState.of(x).normalize(x)[0])(jnp.array([20.0, 0.0]))
+    np.testing.assert_allclose(gradient, [2.0611537e-9, -2.0611537e-9], rtol=1e-6)
+
+
+def test_the_state_and_the_chunk_each_get_their_own_derivative():
+    x = jnp.array([20.0, 0.0])
+    seen, normalised = jax.grad(lambda a, b: OnlineState.of(a).normalize(b)[0], (0, 1))(x, x)
+    np.testing.assert_allclose([seen, normalised], [[-1, -2.0611537e-9], [1, 0]], rtol=1e-6)
 
 
 @needs_cpu

@@ -66,6 +66,14 @@ def test_nested_vmap_and_scan_over_rows():
     assert_same(jax.jit(nested)(keys), stack([scanned(own) for own in keys]))
 
 
+@pytest.mark.parametrize("generator", ["threefry2x32", "rbg", "unsafe_rbg"])
+def test_a_request_s_draw_is_its_own(generator):
+    keys, x = jnp.stack([jax.random.key(seed, impl=generator) for seed in range(6)]), jnp.zeros(5000)
+    together = jax.vmap(lambda key: js.sample(key, x))(keys)
+    assert_same(together, np.array([js.sample(key, x) for key in keys]))
+    assert len(set(together.tolist())) == len(keys)
+
+
 def test_derivatives_pass_by():
     def loss(x, temperature, top_p, frozen=None):
         options = {"temperature": temperature, "top_p": top_p}

@@ -64,6 +64,12 @@ def test_eager_without_jit_and_with_debug_nans(function, inputs):
 
 
 @each_function
+def test_vmap_of_size_0(function, inputs):
+    y, gradient = jax.jit(value_and_gradient(jax.vmap(function)))(*(x[None][:0] for x in inputs))
+    assert (len(y), gradient.shape) == (0, (0, *inputs[0].shape))
+
+
+@each_function
 def test_x64_leaves_float32_alone(function, inputs):
     with jax.enable_x64():
         results = jax.jit(value_and_gradient(function))(*inputs)

@@ -3,13 +3,12 @@
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsoftmax._attention.operands import Operands, Result, like_output
 from jaxsoftmax._online import chunk_state, relative_total
-from jaxsoftmax._rows import Implementation, Logits, Rows, finite, nan_where, working_dtype
+from jaxsoftmax._rows import Implementation, Logits, Rows, finite, nan_where, with_derivative, working_dtype
 from jaxsoftmax._softmax import softmax_rows
 
 
@@ -27,15 +26,23 @@ def product(subscripts: str, a: Array, b: Array) -> Array:
     return lax.platform_dependent(cpu=lambda: multiply(wide), default=lambda: multiply(narrow))
 
 
-@jax.custom_jvp
 def similarities(query: Array, key: Array) -> Array:
+    """Their products. Entries that are not finite, as padding may be, stay out of the derivative."""
+    return _guarded_products(None, query, key)
+
+
+def _products(_: None, query: Array, key: Array) -> Array:
     return product("tkgh,skh->kgts", query, key.squeeze(-2))
 
 
-@similarities.defjvp
-def _similarities_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    (query, key), (d_query, d_key) = primals, tangents
-    return similarities(query, key), similarities(d_query, finite(key)) + similarities(finite(query), d_key)
+def _products_tangent(_: None, result: Array, operands: Any, tangents: Any) -> Array:
+    (query, key), (d_query, d_key) = operands, tangents
+    terms = [] if d_query is None else [_products(None, d_query, finite(key))]
+    terms += [] if d_key is None else [_products(None, finite(query), d_key)]
+    return functools.reduce(jnp.add, terms)
+
+
+_guarded_products = with_derivative(_products, _products_tangent)
 
 
 def kept(operands: Operands) -> Array | None:

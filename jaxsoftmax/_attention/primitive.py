@@ -15,6 +15,7 @@ from jax.interpreters import ad, batching
 
 from jaxsoftmax._attention import blockwise, partitioning
 from jaxsoftmax._attention.operands import Adjoint, Operands, Result, like_scores
+from jaxsoftmax._backends.fallback import or_plain_jax
 from jaxsoftmax._rows import Implementation, lowering, nan_where, with_derivative
 from jaxsoftmax._rows.sharded_types import vary_together
 
@@ -58,7 +59,7 @@ class _Call:
     def run_plainly(self, block_scores: int, *flat: Array) -> list[Array]:
         operands, *others = self.arguments(flat)
         heads = math.prod(n for n in (*operands.batch, *operands.query.shape[-3:-1]) if isinstance(n, int))
-        block = max(2 ** int(math.log2(block_scores / heads) / 2), _SHORTEST_BLOCK)
+        block = max(2 ** int(math.log2(max(block_scores / max(heads, 1), 1)) / 2), _SHORTEST_BLOCK)
         steps: dict[str, Callable[..., Any]] = {
             "forward": blockwise.forward,
             "tangent": blockwise.tangent,
@@ -121,18 +122,21 @@ def _abstract_eval(*types: ShapedArray, call: _Call) -> list[ShapedArray]:
 
 
 def _lower(program: lowering.Program, *flat: Array, call: _Call) -> list[Array]:
+    if any(0 in x.shape for x in flat):  # Only `vmap` makes an empty batch here.
+        return call.run_plainly(_CPU_BLOCK_SCORES, *flat)
     if program.platform != "cpu":
         return call.run_plainly(_ACCELERATOR_BLOCK_SCORES, *flat)
     plain = functools.partial(call.run_plainly, _CPU_BLOCK_SCORES)
     if program.obstacle or call.implementation == "xla" or call.step == "tangent":
         return plain(*flat)
-    kernels = importlib.import_module("jaxsoftmax._attention.cpu")
 
     def on_device(*flat: Array) -> list[Array]:
         operands, *others = call.arguments(flat)
-        if not kernels.can_run(operands, call.with_bias):
-            return plain(*flat)
-        return kernels.run(operands, *others, results=call.result_types(operands, *others))
+        with or_plain_jax():
+            kernels = importlib.import_module("jaxsoftmax._attention.cpu")
+            if kernels.can_run(operands, call.with_bias):
+                return kernels.run(operands, *others, results=call.result_types(operands, *others))
+        return plain(*flat)
 
     if program.sees_one_device:
         return on_device(*flat)

@@ -124,14 +124,3 @@ def whole_over(axes: Sequence[int], shape: tuple[int, ...], x: Array) -> Array:
     if all(x.shape[axis] == 1 for axis in axes):
         return x
     return jnp.broadcast_to(x, [shape[axis] if axis in axes else size for axis, size in enumerate(x.shape)])
-
-
-@jax.custom_jvp
-def refined(rough: Array, exact: Array) -> Array:
-    """The value of `exact` with the derivatives of `rough`, a plainer form of the same quantity."""
-    return exact
-
-
-@refined.defjvp
-def _refined_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return refined(*primals), tangents[0]

@@ -17,8 +17,11 @@ from jax.core import ShapedArray
 from jax.extend.core import Literal, Primitive, jaxprs_in_params
 
 from jaxsoftmax._backends.interface import RowCall
+from jaxsoftmax._derivative_rules import attached_p
 
 REDUCTIONS = ("row_max", "row_sum")
+
+_PLAIN_CALLS = ("closed_call", "custom_jvp_call", "jit")  # Each runs its body exactly once.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,7 +29,10 @@ class Node:
     """One value of a formula."""
 
     operation: str
-    """A JAX primitive's name, "operand", "constant", or a `Row` operation prefixed with "row_"."""
+    """A JAX primitive's name, "operand", "constant", or a `Row` operation prefixed with "row_".
+
+    Whatever else the formula does gets a name that no kernel knows, which sends it to plain JAX.
+    """
     dtype: np.dtype
     inputs: tuple["Node", ...] = ()
     detail: Any = None
@@ -75,13 +81,16 @@ def _schedule(
     traced: Any = jax.make_jaxpr(lambda *xs: call.evaluate(_MarkingRow(), xs))(*scalars)
     operands = [Node("operand", dtypes[i], detail=i, per_entry=per_entry[i]) for i in range(len(dtypes))]
     results = _nodes(traced.jaxpr, operands)
+    if traced.effects:
+        results = [Node("side effects", x.dtype, (x,), per_entry=x.per_entry, stage=x.stage) for x in results]
     reductions = [node for node in ancestors(results) if node.operation in REDUCTIONS]
     passes = sorted({node.stage for node in reductions})
     return Schedule(tuple(results), tuple(tuple(n for n in reductions if n.stage == k) for k in passes))
 
 
 def _nodes(jaxpr: Any, arguments: Sequence[Node]) -> list[Node]:
-    known = dict(zip(jaxpr.invars, arguments, strict=True))
+    known = {variable: Node("array constants", variable.aval.dtype) for variable in jaxpr.constvars}
+    known.update(zip(jaxpr.invars, arguments, strict=True))
 
     def read(atom: Any) -> Node:
         dtype = atom.aval.dtype
@@ -89,22 +98,35 @@ def _nodes(jaxpr: Any, arguments: Sequence[Node]) -> list[Node]:
 
     equation: Any
     for equation in jaxpr.eqns:
-        name, inputs = equation.primitive.name, list(map(read, equation.invars))
-        if called := list(jaxprs_in_params(equation.params)):
-            outputs = _nodes(called[0], inputs)
+        name, inputs = _operation(equation), list(map(read, equation.invars))
+        if name in _PLAIN_CALLS:
+            outputs = _nodes(next(jaxprs_in_params(equation.params)), inputs)
+        elif equation.primitive is attached_p:
+            outputs = inputs[: len(equation.outvars)]
         else:
             reduces = name in REDUCTIONS
-            node = Node(
-                name,
-                equation.outvars[0].aval.dtype,
-                tuple(inputs),
-                equation.params.get("ordinal"),
+            node = functools.partial(
+                Node,
+                inputs=tuple(inputs),
+                detail=equation.params.get("ordinal"),
                 per_entry=name == "row_index" or (not reduces and any(x.per_entry for x in inputs)),
                 stage=max((x.stage for x in inputs), default=0) + reduces,
             )
-            outputs = [node]
+            outputs = [node(name, variable.aval.dtype) for variable in equation.outvars]
         known.update(zip(equation.outvars, outputs, strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def _operation(equation: Any) -> str:
+    """The primitive's name, qualified where it is put to a use that kernels do not cover."""
+    name, dtypes = equation.primitive.name, [x.aval.dtype for x in equation.invars]
+    if name == "select_n" and (dtypes[0] != np.bool_ or len(dtypes) != 3):
+        return "select_n by index"
+    if name in ("lt", "le", "gt", "ge", "max", "min") and dtypes[0] == np.bool_:
+        return f"{name} of booleans"
+    if name == "div" and dtypes[0].kind in "iu":
+        return "div of integers"
+    return name
 
 
 def _marker(name: str) -> Primitive:

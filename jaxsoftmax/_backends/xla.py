@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsoftmax._backends.interface import RowCall, joint_shape, refined
+from jaxsoftmax._backends.interface import RowCall, joint_shape
+from jaxsoftmax._derivative_rules import refined
 
 _SHORT_ROW = 16  # Sums this short are accurate in any order.
 
@@ -64,7 +65,7 @@ def broadcast(values: Array, shape: tuple[int, ...]) -> Array:
     return values if values.shape == shape else jnp.broadcast_to(values, shape)
 
 
-def _pin(x: Array) -> Array:
+def pin(x: Array) -> Array:
     """Keeps the compiler from fusing a product that made `x` into `x - max`, where it would not cancel."""
     return jnp.where(x == -jnp.inf, -jnp.inf, x) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
@@ -72,7 +73,7 @@ def _pin(x: Array) -> Array:
 def run(call: RowCall, operands: Sequence[Array]) -> list[Array]:
     shape = joint_shape(operands)
     pinned = len(operands) - call.linear
-    operands = [*map(_pin, operands[:pinned]), *operands[pinned:]]
+    operands = [*map(pin, operands[:pinned]), *operands[pinned:]]
     if call.on_gpu:
         from jaxsoftmax._backends import xla_gpu  # It builds on this module, and is slow to import.
 

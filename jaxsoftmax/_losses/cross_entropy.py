@@ -30,15 +30,17 @@ def cross_entropy(
 ) -> Array:
     """`-log_softmax(logits)[label]` for each row, or with soft targets `-sum(labels * log_softmax(logits))`.
 
-    A label on a masked or `-inf` class gives `+inf`, with gradient 0. An index outside the classes,
+    A row in which `where` keeps nothing has loss 0 and gradient 0, whatever it holds. In any other, a
+    label on a masked or `-inf` class gives `+inf`, with gradient 0, and an index outside the classes,
     negative too, gives NaN. `label_smoothing`, `z_loss` and `soft_cap` may be traced, and one per row.
 
     Args:
         logits: Unnormalised log-probabilities.
-        labels: Integer class indices, shaped like `logits` without `axis`, or float targets shaped like
-            `logits`. Several axes are indexed as if flattened in the order that `axis` lists them.
+        labels: Integer class indices, shaped like `logits` without `axis`, or targets of any type shaped
+            like `logits`. Several axes are indexed as if flattened in the order that `axis` lists them.
         axis: The axis, or axes, of the classes.
-        where: True for the classes to keep.
+        where: True for the classes to keep or, if it is shaped like the result, for the rows. A shape
+            that could mean either is an error.
         ignore_index: An integer label whose rows have loss 0 and gradient 0, whatever they hold.
         label_smoothing: The fraction of each target that is spread evenly over the kept classes.
         z_loss: Adds `z_loss * logsumexp(logits)**2`.
@@ -74,16 +76,44 @@ def _compiled(
     options: Options,
 ) -> Array:
     axis, axis_name, implementation = static
+    if where is not None:
+        where = _placed_mask(_CHECK.booleans("where", where), x.shape, _CHECK.rows(x.ndim, axis).axes)
     rows, logits = _CHECK.logits("logits", x, axis, where, None, axis_name, implementation)
     shape = logits.x.shape
     targets: Labels
-    if jnp.issubdtype(labels.dtype, jnp.floating):
+    is_one_hot = labels.shape == x.shape and labels.shape != without_axes(shape, rows.axes)
+    if is_one_hot or jnp.issubdtype(labels.dtype, jnp.floating):
         targets = _soft_targets(labels, x.shape, len(shape), ignore_index)
     else:
         targets = _indices(labels, shape, rows, axis, ignore_index)
     given = _CHECK.option_arrays(options, working_dtype(logits.x.dtype))
     options = Options(**{name: _CHECK.per_row(name, value, shape, rows) for name, value in given.items()})
     return cross_entropy_rows(rows, logits, targets, options)
+
+
+def _placed_mask(where: Array, shape: tuple[int, ...], axes: tuple[int, ...]) -> Array:
+    """A mask of rows gets the classes' axes, as in optax. Any other is left to broadcast."""
+    batch = without_axes(shape, axes)
+    if not _fits(where.shape, batch):
+        return where
+    of_rows = jnp.expand_dims(jnp.expand_dims(where, range(len(batch) - where.ndim)), axes)
+    of_classes = (1,) * (len(shape) - where.ndim) + where.shape
+    if _fits(where.shape, shape) and of_classes != of_rows.shape:
+        leading = len(batch) - where.ndim
+        given = [axis for axis in range(len(shape)) if axis not in axes][leading:]
+        for_rows = ", ".join(":" if axis in given else "None" for axis in range(len(shape)))
+        for_classes = ", ".join(["None"] * (len(shape) - where.ndim) + [":"] * where.ndim)
+        raise _CHECK.invalid(
+            "where",
+            f"has shape {where.shape}, which could mask rows or classes of `logits` of shape {shape}; "
+            f"write `where[{for_rows}]` for rows or `where[{for_classes}]` for classes",
+        )
+    return of_rows
+
+
+def _fits(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Whether it broadcasts to `shape`."""
+    return len(own) <= len(shape) and all(a in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False))
 
 
 def _soft_targets(labels: Array, shape: tuple[int, ...], rank: int, ignore_index: Array | None) -> Array:
@@ -93,7 +123,9 @@ def _soft_targets(labels: Array, shape: tuple[int, ...], rank: int, ignore_index
         )
         raise _CHECK.invalid("labels", problem)
     if ignore_index is not None:
-        raise _CHECK.invalid("ignore_index", f"needs integer labels, but `labels` has dtype {labels.dtype}")
+        raise _CHECK.invalid(
+            "ignore_index", f"needs class indices, but `labels` holds targets of shape {shape}"
+        )
     return jnp.expand_dims(_CHECK.floats("labels", labels), range(rank - len(shape)))
 
 

@@ -92,6 +92,13 @@ def _score_of_targets(row: Row, p: Distribution, targets: Array) -> tuple[Array,
     return jnp.where(possible, score, 0), _Summary(p.top, excess, _penalty(possible, score), mass)
 
 
+def _unless_all_masked(row: Row, keep: Array, score: Array, summary: _Summary) -> tuple[Array, _Summary]:
+    """A row with nothing kept does not count, whatever its labels are."""
+    counts = row.max(keep.astype(score.dtype)) > 0
+    score, excess, penalty = (jnp.where(counts, x, 0) for x in (score, summary.excess, summary.penalty))
+    return score, summary._replace(excess=excess, penalty=penalty)
+
+
 def _penalty(possible: Array, like: Array) -> Array:
     return jnp.where(possible, jnp.zeros_like(like), jnp.inf)
 
@@ -102,6 +109,8 @@ def _cross_entropy(row: Row, logits: Logits, labels: Labels, options: Options) -
         score, summary = _score_of_index(row, p, labels)
     else:
         score, summary = _score_of_targets(row, p, labels)
+    if logits.keep is not None:
+        score, summary = _unless_all_masked(row, logits.keep, score, summary)
     if (smoothing := options.label_smoothing) is not None:
         share = smoothing / jnp.maximum(row.sum(p.present.astype(score.dtype)), 1)
         score = (1 - smoothing) * score + row.sum(share * jnp.where(p.present, p.shifted, 0))

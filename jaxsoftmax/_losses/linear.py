@@ -6,15 +6,15 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values, zero_from_primal
 
 from jaxsoftmax._arguments import ArrayInput, AxisName
+from jaxsoftmax._derivative_rules import attach_jvp, with_jvp
 from jaxsoftmax._losses.arguments import LossArguments
 from jaxsoftmax._losses.cross_entropy_formulas import Options
 from jaxsoftmax._losses.linear_blocks import Batch, Layer, Plan
 from jaxsoftmax._losses.linear_sharding import map_explicit_shards, partitioned_losses_and_gradients
 from jaxsoftmax._rows import inlined_jit, working_dtype
-from jaxsoftmax._rows.derivatives import with_jvp
 from jaxsoftmax._rows.sharded_types import vary_together
 
 _CHECK = LossArguments("linear_cross_entropy")
@@ -186,5 +186,13 @@ def _each_backward(plan: Plan, residuals: Any, cotangent: Any) -> tuple[None, Ba
     return None, Batch(layer, None, options, None)  # type: ignore[arg-type]
 
 
-_attach_backward = jax.custom_vjp(lambda plan, losses, batch: losses, nondiff_argnums=(0,))
+def _each_jvp(plan: Plan, _: Array, batch: Batch, tangent: Batch) -> tuple[Array, Array]:
+    """Serves wherever JAX drops the `custom_vjp`, and differentiates its body."""
+    filled = jax.tree.map(lambda x, t: zero_from_primal(x) if t is None else t, batch, tangent)
+    return jax.jvp(functools.partial(_losses, plan), (batch,), (filled,))
+
+
+_attach_backward = jax.custom_vjp(
+    lambda plan, losses, batch: attach_jvp(_each_jvp, plan, losses, batch), nondiff_argnums=(0,)
+)
 _attach_backward.defvjp(_each_forward, _each_backward, symbolic_zeros=True)

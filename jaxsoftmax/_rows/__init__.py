@@ -1,7 +1,8 @@
 """Row formulas as JAX operations: what every public function is built on."""
 
-from jaxsoftmax._backends.interface import Implementation, Row, refined
-from jaxsoftmax._rows.derivatives import Gradient, reduction_tangent, with_derivative
+from jaxsoftmax._backends.interface import Implementation, Row
+from jaxsoftmax._derivative_rules import refined, with_derivative, with_jvp
+from jaxsoftmax._rows.derivatives import Gradient, reduction_tangent
 from jaxsoftmax._rows.distribution import Distribution, Logits, exact_sum, finite, nan_where
 from jaxsoftmax._rows.lowering import inlined_jit
 from jaxsoftmax._rows.operations import Rows, working_dtype
@@ -22,5 +23,6 @@ __all__ = [
     "reduction_tangent",
     "refined",
     "with_derivative",
+    "with_jvp",
     "working_dtype",
 ]

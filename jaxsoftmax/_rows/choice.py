@@ -12,6 +12,7 @@ from jax import Array
 from jax.core import ShapedArray
 
 from jaxsoftmax._backends import xla
+from jaxsoftmax._backends.fallback import KernelRefused, or_plain_jax
 from jaxsoftmax._backends.interface import Kernels, RowCall, joint_shape
 from jaxsoftmax._rows.lowering import Program
 from jaxsoftmax._rows.partitioning import BROADCAST, Shards, even_split, partitioned
@@ -25,24 +26,28 @@ def run(program: Program, *operands: Array, call: RowCall, **_: Any) -> list[Arr
         refuse_kernel(call, obstacle)
     if obstacle or not module or call.implementation == "xla":
         return xla.run(call, operands)
-    kernels = cast(Kernels, importlib.import_module(module))
-    return (_run_on_device if program.sees_one_device else _run_partitioned)(kernels, call, *operands)
+    with or_plain_jax(functools.partial(refuse_kernel, call)):
+        kernels = cast(Kernels, importlib.import_module(module))
+        return (_run_on_device if program.sees_one_device else _run_partitioned)(kernels, call, *operands)
+    return xla.run(call, operands)
 
 
 def fuse(*context: Any, call: RowCall, **others: Any) -> Any:
     """`fusion.fuse`, for a call that may become a single CPU kernel."""
     if not call.is_formula or call.axis_name or call.implementation == "xla":
         return None
-    from jaxsoftmax._rows import fusion  # It imports the kernels, which is slow.
+    with or_plain_jax(functools.partial(refuse_kernel, call)):
+        from jaxsoftmax._rows import fusion  # It imports the kernels, which is slow.
 
-    fused = fusion.fuse(call, *context)
-    return fused and ({**others, "call": fused[0]}, fused[1])
+        fused = fusion.fuse(call, *context)
+        return fused and ({**others, "call": fused[0]}, fused[1])
+    return None
 
 
 def refuse_kernel(call: RowCall, obstacle: str) -> None:
     """Raises if the caller insisted on a kernel that `obstacle` rules out."""
     if call.implementation == "kernel":
-        raise ValueError(f"{call.name}: implementation='kernel' is not available because {obstacle}")
+        raise KernelRefused(f"{call.name}: implementation='kernel' is not available because {obstacle}")
 
 
 def _takes_kernel(kernels: Kernels, call: RowCall, operands: Sequence[Array]) -> bool:
@@ -83,7 +88,12 @@ def _run_partitioned(kernels: Kernels, call: RowCall, *operands: Array) -> list[
             return jax.P(*(names[axis] if size > 1 else None for axis, size in enumerate(own)))
 
         shard_call = dataclasses.replace(call, axis_name=sum((names[axis] for axis in call.axes), ()))
-        run_shard = functools.partial(_run_on_device, kernels, shard_call)
+
+        def run_shard(*shards: Array) -> list[Array]:
+            with or_plain_jax(functools.partial(refuse_kernel, call)):  # XLA calls this after lowering.
+                return _run_on_device(kernels, shard_call, *shards)
+            return xla.run(shard_call, shards)
+
         return Shards(run_shard, *([spec(own) for own in side] for side in sides))
 
     def dimensions(own: tuple[int, ...]) -> list[str]:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsoftmax._backends.interface import Row, refined
+from jaxsoftmax._backends.interface import Row
+from jaxsoftmax._derivative_rules import refined
 
 
 class Logits(NamedTuple):

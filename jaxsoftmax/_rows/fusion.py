@@ -2,7 +2,7 @@
 
 XLA cannot fuse into a kernel, so `softmax(x / 8 + bias)` would write out its logits only to read them
 back. The kernel instead takes `x` and `bias`, and XLA drops the steps if nothing else needs them.
-Each step is rounded to its own type, as written.
+Each step is rounded to its own type, as written, and `drift.py` says where that is safe.
 
 The call also learns which operands are temporaries. A spent one gives its memory to the result, which
 is always safe, because XLA first copies an operand that it still needs.
@@ -18,6 +18,9 @@ from jax.core import ShapedArray
 
 from jaxsoftmax._backends import cpu
 from jaxsoftmax._backends.interface import Row, RowCall, joint_shape
+from jaxsoftmax._backends.xla import ArrayRow, pin
+from jaxsoftmax._rows.distribution import Logits
+from jaxsoftmax._rows.drift import Drift
 from jaxsoftmax._rows.producers import Source, Step, is_lowering_main, producer, sources
 
 Recipe = Step | int
@@ -33,12 +36,13 @@ def fuse(
         return None
     given = [Source(value, x.shape, x.dtype) for value, x in zip(values, types, strict=True)]
 
-    def read(x: Source) -> Step | Source:
+    def read(x: Source, tolerated: Drift) -> Step | Source:
         # Steps that make a broadcast operand would be repeated for every row that shares it.
         is_once = x.shape == shape or all(x.shape[axis] == 1 for axis in call.axes)
-        return (is_once and producer(x, call.compute_dtype, functions)) or x
+        made = producer(x, call.compute_dtype, functions) if is_once else None
+        return made if made is not None and made.drift <= tolerated else x
 
-    if call.fuses and (made := list(map(read, given))) != given:
+    if call.fuses and (made := list(map(read, given, _tolerated_drifts(call)))) != given:
         arrays = list(dict.fromkeys(source for x in made for source in sources(x)))
         formula = _Fused(call, tuple(_recipe(x, arrays) for x in made))
         fused = dataclasses.replace(call, formula=formula, operand_tree=jax.tree.structure([0] * len(arrays)))
@@ -46,6 +50,16 @@ def fuse(
         if is_sound and not cpu.is_fragmented(fused, arrays):
             return _with_temporaries(fused, made, arrays), arrays
     return _with_temporaries(call, given, given), given
+
+
+def _tolerated_drifts(call: RowCall) -> list[Drift]:
+    """For each operand. Logits and tangents come first and last, and only their absolute errors matter."""
+    count = call.operand_tree.num_leaves
+    parts = jax.tree.leaves(call.operand_tree.unflatten(range(count)), lambda x: isinstance(x, Logits))
+    if any(isinstance(x, Logits) and x.temperature is not None for x in parts):
+        return [Drift.ONE_SUM] * count  # A low temperature magnifies any error.
+    absolute = (0, count - 1) if call.linear else (0,)
+    return [Drift.CANCELLED if position in absolute else Drift.LAST_BITS for position in range(count)]
 
 
 def _with_temporaries(call: RowCall, made: Sequence[Step | Source], arrays: list[Source]) -> RowCall:
@@ -78,4 +92,6 @@ class _Fused:
                 return sources[recipe]
             return self.call.widen(recipe.function(*map(make, recipe.inputs)).astype(recipe.dtype))
 
-        return self.call.evaluate(row, [make(recipe) for recipe in self.recipes])
+        operands = [make(recipe) for recipe in self.recipes]
+        # Plain JAX runs this only if the kernel could not be built.
+        return self.call.evaluate(row, list(map(pin, operands)) if isinstance(row, ArrayRow) else operands)

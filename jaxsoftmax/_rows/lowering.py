@@ -1,4 +1,4 @@
-"""Defines primitives whose back end is chosen at lowering. All use of JAX's internals is here."""
+"""Defines primitives whose back end is chosen at lowering."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import Array
-from jax._src.core import Primitive  # `jax.extend` has it too, but imports Pallas, which takes 30 ms.
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax._src.interpreters.mlir import reshape
 from jax.interpreters import ad, mlir
+
+from jaxsoftmax._derivative_rules import Primitive, new_primitive
 
 _KERNEL_PLATFORMS = ("cpu", "cuda")
 
@@ -72,9 +73,7 @@ def define_fusing_primitive(
 
 
 def _primitive(name: str, result_types: Callable[..., Any]) -> Primitive:
-    primitive = Primitive(name)
-    primitive.multiple_results = True
-    primitive.def_abstract_eval(result_types)
+    primitive = new_primitive(name, result_types)
 
     @functools.partial(jax.jit, static_argnums=0)
     def compiled(parameters: tuple[tuple[str, Any], ...], *operands: Array) -> list[Array]:

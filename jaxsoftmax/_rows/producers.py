@@ -10,6 +10,8 @@ from jax import lax
 from jax.dtypes import canonicalize_dtype
 from jax.interpreters.mlir import ir
 
+from jaxsoftmax._rows.drift import Drift, after_step, is_half
+
 _ARITHMETIC = {
     "add": lax.add,
     "subtract": lax.sub,
@@ -51,12 +53,20 @@ class Source(NamedTuple):
     def is_temporary(self) -> bool:
         return _name(_maker(_before(self.value, {"reshape"}))) not in (_ARGUMENT, *_OFTEN_KEPT)
 
+    @property
+    def drift(self) -> Drift:
+        """XLA makes half-precision values in float32, and may give them to other operations unrounded."""
+        origin = _before(self.value, _MOVES_DATA)
+        is_given = _is_main(origin.owner) if _maker(origin) is None else _name(_maker(origin)) == "constant"
+        return Drift.LAST_BITS if is_half(self.dtype) and not is_given else Drift.NONE
+
 
 class Step(NamedTuple):
     function: Any
     dtype: np.dtype
     inputs: tuple[Any, ...]
     """Each is a `Step`, or stands for an array."""
+    drift: Drift
 
 
 def producer(operand: Source, widest: np.dtype, functions: Any) -> Step | Source | None:
@@ -80,12 +90,16 @@ def is_transposed(value: Any) -> bool:
 
 def is_lowering_main() -> bool:
     """Whether new operations go straight into the program's entry function, outside any loop or call."""
-    owner = ir.InsertionPoint.current.block.owner.operation
+    return _is_main(ir.InsertionPoint.current.block)
+
+
+def _is_main(block: Any) -> bool:
+    owner = block.owner.operation
     return owner.name == "func.func" and ir.StringAttr(owner.attributes["sym_name"]).value == "main"
 
 
 class _Opaque(Exception):
-    """XLA needs a pass of its own to make this value, and will do the steps around it on the way."""
+    """XLA must make this value in a pass of its own, and will do the steps around it on the way."""
 
 
 class _Reader:
@@ -127,7 +141,10 @@ class _Reader:
         if function is None or self.steps_left < 0:
             raise _Opaque
         inputs = [self.read(x, axes if x.type.rank else (), calls) for x in operation.operands]
-        return Step(function, dtype, tuple(inputs))
+        drift = after_step(_name(operation), [x.drift for x in inputs], inputs[0].dtype, dtype)
+        if drift is None:
+            raise _Opaque
+        return Step(function, dtype, tuple(inputs), drift)
 
     def _dtype(self, value: Any) -> np.dtype:
         dtype = _DTYPES.get(str(value.type.element_type))

@@ -12,7 +12,8 @@ from jax.custom_derivatives import zero_from_primal
 from jax.typing import DTypeLike
 
 from jaxsoftmax._backends.interface import Formula, Row
-from jaxsoftmax._rows.derivatives import ScaledGradient, reduction_tangent, with_jvp
+from jaxsoftmax._derivative_rules import with_jvp
+from jaxsoftmax._rows.derivatives import ScaledGradient, reduction_tangent
 from jaxsoftmax._rows.operations import Rows, working_dtype
 
 

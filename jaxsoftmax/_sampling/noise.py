@@ -17,9 +17,17 @@ Words = tuple[Array, Array]
 
 
 def seed_of(key: Array) -> Array:
-    """Two int32 words. Those of JAX's default key serve as they are, which saves a hash for each key."""
-    words = jax.random.key_data(key)
-    return (words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)).view(jnp.int32)
+    """Two int32 words. Those of JAX's default key serve as they are, and longer keys are hashed down to two.
+
+    Not by `jax.random.bits`, which under `vmap` draws for all `rbg` keys from the first.
+    """
+    words = jax.random.key_data(key).view(jnp.int32)
+    if words.ndim != 1:
+        raise ValueError("a batch of keys")
+    while len(words) != 2:
+        words = jnp.pad(words, (0, max(4 - len(words), 0)))
+        words = jnp.append(jnp.stack(threefry((words[0], words[1]), (words[2], words[3]))), words[4:])
+    return words
 
 
 def threefry(seed: Words, counter: Words) -> Words:

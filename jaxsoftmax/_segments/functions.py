@@ -1,4 +1,4 @@
-"""The public segment functions, and their derivatives."""
+"""The public segment functions."""
 
 import functools
 import math
@@ -12,9 +12,8 @@ from jax.sharding import NamedSharding
 from jaxsoftmax._arguments import Arguments, ArrayInput
 from jaxsoftmax._rows import inlined_jit, working_dtype
 from jaxsoftmax._rows.sharded_types import explicit_mesh, vary_together
-from jaxsoftmax._segments import plain
 from jaxsoftmax._segments.plain import Wanted
-from jaxsoftmax._segments.primitive import jacobian_p, normalise_p
+from jaxsoftmax._segments.primitive import normalise_p
 
 _SOFTMAX, _LOGSUMEXP = Arguments("segment_softmax"), Arguments("segment_logsumexp")
 
@@ -98,20 +97,7 @@ def _apply(is_softmax: bool, segments: int, x: Array, ids: Array, where: Array |
     operands = vary_together(
         (ids, kept.astype(working_dtype(x.dtype)).reshape(x.shape[0], math.prod(x.shape[1:])))
     )
-    (result,) = _normalise(segments, Wanted(logsumexp=not is_softmax, probabilities=is_softmax), *operands)
+    wanted = Wanted(logsumexp=not is_softmax, probabilities=is_softmax)
+    (result,) = normalise_p.bind(*operands, segments=segments, wanted=wanted)
     result = result.reshape(result.shape[0], *x.shape[1:]).astype(x.dtype)
     return jnp.where(where, result, 0) if is_softmax and where is not None else result
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _normalise(segments: int, wanted: Wanted, ids: Array, x: Array) -> list[Array]:
-    return normalise_p.bind(ids, x, segments=segments, wanted=wanted)
-
-
-@_normalise.defjvp
-def _(segments: int, wanted: Wanted, primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
-    results = _normalise(segments, wanted._replace(probabilities=True), *primals)
-    operands = primals[0], results[-1], tangents[1]
-    slopes = [plain.mean(*operands, segments)] if wanted.logsumexp else []
-    slopes += jacobian_p.bind(*operands, segments=segments) if wanted.probabilities else []
-    return results[: len(slopes)], slopes

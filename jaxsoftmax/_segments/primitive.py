@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import ad, batching
 
+from jaxsoftmax._backends.fallback import or_plain_jax
 from jaxsoftmax._rows import lowering
 from jaxsoftmax._segments import plain
 from jaxsoftmax._segments.plain import Wanted
@@ -31,12 +32,15 @@ def _define(name: str, lower: Callable[..., list[Array]], result_types: Callable
     return primitive
 
 
-def _cpu_kernels(program: lowering.Program, x: Array) -> Any:
-    """Their module, or None if they cannot run."""
-    if program.platform == "cpu" and program.sees_one_device and not program.obstacle:
-        cpu = importlib.import_module("jaxsoftmax._segments.cpu")
-        if x.size and not cpu.obstacle([x.dtype]):
-            return cpu
+def _run_kernel(
+    program: lowering.Program, name: str, ids: Array, x: Array, *others: Array, **options: Any
+) -> Any:
+    """The results of the CPU kernel with this name, or None if it cannot run."""
+    if program.platform == "cpu" and program.sees_one_device and not program.obstacle and x.size:
+        with or_plain_jax():
+            cpu = importlib.import_module("jaxsoftmax._segments.cpu")
+            if not cpu.obstacle([x.dtype]):
+                return _over_batch(getattr(cpu, name), ids, x, *others, **options)
     return None
 
 
@@ -50,8 +54,8 @@ def _over_batch(function: Any, ids: Array, *arrays: Array, **options: Any) -> An
 def _normalise(
     program: lowering.Program, ids: Array, x: Array, *, segments: int, wanted: Wanted
 ) -> list[Array]:
-    if cpu := _cpu_kernels(program, x):
-        return _over_batch(cpu.normalise, ids, x, segments=segments, wanted=wanted)
+    if results := _run_kernel(program, "normalise", ids, x, segments=segments, wanted=wanted):
+        return results
     # Without x64, float64 is safe only here, where no transformation will see it. A TPU has none.
     in_float64 = program.platform is not None and x.dtype == jnp.float32
 
@@ -78,10 +82,21 @@ def _normalise_types(ids: Any, x: Any, *, segments: int, wanted: Wanted) -> list
     return wanted.among(x.update(shape=(*x.shape[:-2], segments, x.shape[-1])), x)
 
 
+def _normalise_jvp(
+    operands: Sequence[Array], tangents: Sequence[Any], *, segments: int, wanted: Wanted
+) -> Any:
+    results = normalise_p.bind(*operands, segments=segments, wanted=wanted._replace(probabilities=True))
+    arrays = operands[0], results[-1], ad.instantiate_zeros(tangents[1])
+    slopes = [_over_batch(plain.mean, *arrays, segments=segments)] if wanted.logsumexp else []
+    slopes += jacobian_p.bind(*arrays, segments=segments) if wanted.probabilities else []
+    return results[: len(slopes)], slopes
+
+
 def _jacobian(
     program: lowering.Program, ids: Array, p: Array, vector: Array, *, segments: int
 ) -> list[Array]:
-    return [_over_batch((_cpu_kernels(program, p) or plain).jacobian, ids, p, vector, segments=segments)]
+    result = _run_kernel(program, "jacobian", ids, p, vector, segments=segments)
+    return [_over_batch(plain.jacobian, ids, p, vector, segments=segments) if result is None else result]
 
 
 def _jacobian_jvp(operands: Sequence[Array], tangents: Sequence[Any], *, segments: int) -> Any:
@@ -98,5 +113,6 @@ def _jacobian_transpose(cotangents: Sequence[Any], ids: Array, p: Array, _: Any,
 
 normalise_p = _define("segment_normalise", _normalise, _normalise_types)
 jacobian_p = _define("segment_jacobian", _jacobian, lambda ids, p, vector, segments: [p])
+ad.primitive_jvps[normalise_p] = _normalise_jvp
 ad.primitive_jvps[jacobian_p] = _jacobian_jvp
 ad.primitive_transposes[jacobian_p] = _jacobian_transpose

@@ -15,7 +15,7 @@ from jaxsoftmax._backends.cpu import pages, registry, threads
 from jaxsoftmax._backends.cpu.simd import Value
 from jaxsoftmax._backends.cpu.xla_ffi import Frame
 
-_MOST_FEATURES = 512  # Blocks live on the stack, and this many take about 3 MB of it.
+_MOST_FEATURES = 512  # This many take about 3 MB of workspace in each thread.
 _ENOUGH_TASKS = 8  # Fewer heads than this are split by rows. Results must not depend on the thread count.
 _FEWEST_ROWS = 96  # A smaller part would spend too much of its time on copying keys.
 _WORK_PER_THREAD = 2**20  # Multiplications that take about as long as waking a thread.

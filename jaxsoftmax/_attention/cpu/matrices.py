@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from jaxsoftmax._backends.cpu import simd, storage
+from jaxsoftmax._backends.cpu import simd, storage, workspace
 from jaxsoftmax._backends.cpu.simd import Integer, Value, loop
 from jaxsoftmax._backends.cpu.target import processor
 from jaxsoftmax._backends.cpu.vectors import Line
@@ -22,7 +22,7 @@ class Matrix(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """A matrix on the stack, whose rows are padded to whole vectors."""
+    """A matrix in the workspace, whose rows are padded to whole vectors."""
 
     first: Line
     row_stride: int
@@ -34,7 +34,7 @@ class Block:
         vectors = -(-columns // lanes)
         # An odd stride spreads a column of a wide block over all the sets of the cache.
         stride = (vectors | 1 if vectors > 4 else vectors) * lanes
-        return cls(Line(simd.stack_buffer(rows * stride * dtype.itemsize), dtype, lanes), stride)
+        return cls(Line(workspace.buffer(rows * stride * dtype.itemsize), dtype, lanes), stride)
 
     def __getitem__(self, row: Integer) -> Line:
         return self.at(row, 0).first

@@ -12,7 +12,7 @@ def repeated(kernel: Kernel, sizes: Sizes, operand: Stream) -> Stream:
     """An operand as folded rows see it. One with a value for each true row is copied to each part."""
     if operand.access.along or not operand.access.across:
         return operand
-    copies = Stream.on_stack(operand.access.dtype, kernel)
+    copies = Stream.in_workspace(operand.access.dtype, kernel)
     for place in row_places(sizes.true_rows, kernel.lanes):
         _store_in_every_part(sizes, place, copies, place.load(operand))
     return copies

@@ -17,6 +17,7 @@ from jaxsoftmax._backends.cpu.simd import Value
 from jaxsoftmax._backends.cpu.xla_ffi import Frame
 
 HUGE_PAGE = 2**21
+_MADV_HUGEPAGE = 14  # Linux's value. Pythons that were built against old headers lack it in `mmap`.
 _SMALLEST_ARRAY = 2 * HUGE_PAGE  # It has a whole huge page however it is aligned.
 
 
@@ -26,7 +27,7 @@ def ask_for_huge_pages(array: Value, size: Value) -> None:
         with simd.when(size >= _SMALLEST_ARRAY):
             skipped = -simd.address_of(array) & (mmap.PAGESIZE - 1)
             length = (size - skipped) & -mmap.PAGESIZE
-            advice = simd.constant(mmap.MADV_HUGEPAGE, simd.INT32)
+            advice = simd.constant(_MADV_HUGEPAGE, simd.INT32)
             simd.call("madvise", simd.INT32, simd.offset(array, skipped), length, advice)
 
 

@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
-from jaxsoftmax._backends.cpu import elementwise, folding, simd
+from jaxsoftmax._backends.cpu import elementwise, folding, simd, workspace
 from jaxsoftmax._backends.cpu.layouts import Layout, round_up
-from jaxsoftmax._backends.cpu.plan import STACK_TILE, Access, Kernel, Reach, Sizes, partial_bytes
+from jaxsoftmax._backends.cpu.plan import WORKSPACE_TILE, Access, Kernel, Reach, Sizes, partial_bytes
 from jaxsoftmax._backends.cpu.reductions import Accumulator, Reducer
 from jaxsoftmax._backends.cpu.simd import Integer, Value, loop
 from jaxsoftmax._backends.cpu.sweeps import UNROLL, Sweep
@@ -32,7 +32,9 @@ class Passes:
         swept = [x for node in nodes if node.per_entry or node.operation in REDUCTIONS for x in node.inputs]
         swept += [] if kernel.reduces else self.results
         needed = [node for node in swept if not node.per_entry and node.operation != "constant"]
-        self.row_values = {node: Stream.on_stack(node.dtype, kernel) for node in (*self.reductions, *needed)}
+        self.row_values = {
+            node: Stream.in_workspace(node.dtype, kernel) for node in (*self.reductions, *needed)
+        }
         self.parking = self._parking()
         self.parked, self.parked_in_pass = self._exponential_to_park() if self.parking else (None, 0)
 
@@ -73,9 +75,9 @@ class Passes:
     def _parking(self) -> Stream | None:
         """Where an exponential can wait for later passes, if anywhere is cheaper than computing it again."""
         kernel, result = self.kernel, self.result_streams[0]
-        if kernel.reach == Reach.STACK:
+        if kernel.reach == Reach.WORKSPACE:
             row_stride = round_up(self.sizes.length, kernel.lanes)
-            memory = simd.stack_buffer(STACK_TILE * kernel.dtype.itemsize)
+            memory = workspace.buffer(WORKSPACE_TILE * kernel.dtype.itemsize)
             return Stream(Access(kernel.dtype, along=True, across=True), memory, 1, row_stride, padded=True)
         fits = not kernel.reduces and result.access.dtype == kernel.dtype
         return result if fits and kernel.reach == Reach.CACHE else None
@@ -94,7 +96,7 @@ class Passes:
 
     def _parking_destroys(self, parked: Node, number: int) -> bool:
         """Whether a pass after `number` reads an operand that may share the result's memory."""
-        if not self.kernel.in_place or self.kernel.reach == Reach.STACK:
+        if not self.kernel.in_place or self.kernel.reach == Reach.WORKSPACE:
             return False
         later = [node for n in range(number + 1, self.kernel.passes) for node in self._wanted_by(n)]
         needed = ancestors(later, stop={parked, *self.row_values})

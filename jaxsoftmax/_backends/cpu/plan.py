@@ -27,13 +27,13 @@ _MOST_SEGMENTS = 64
 _LARGEST_CACHED_TILE = 2**21
 _ENTRIES_PER_THREAD = 24_000  # Less work than this is done before a sleeping thread has woken.
 _SMALLEST_CLAIM, _LARGEST_CLAIM = 2**13, 2**17  # Entries that a thread takes at a time.
-STACK_TILE = 2**13
+WORKSPACE_TILE = 2**13
 
 
 class Reach(enum.Enum):
     """The smallest place that a tile fits in."""
 
-    STACK = enum.auto()
+    WORKSPACE = enum.auto()
     CACHE = enum.auto()
     MEMORY = enum.auto()
 
@@ -179,8 +179,8 @@ def plan(call: RowCall, operands: Sequence[Any]) -> Plan:
         result_bytes=result_bytes,
     )
     reach = Reach.CACHE if tile <= _LARGEST_CACHED_TILE else Reach.MEMORY
-    if layout == Layout.ALONG and tile_rows * round_up(length, lanes) <= STACK_TILE:
-        reach = Reach.STACK
+    if layout == Layout.ALONG and tile_rows * round_up(length, lanes) <= WORKSPACE_TILE:
+        reach = Reach.WORKSPACE
     kernel = Kernel(
         name=call.name,
         schedule=work,

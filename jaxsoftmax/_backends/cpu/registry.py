@@ -5,7 +5,6 @@ import hashlib
 import platform
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterable
 
 import jax
@@ -21,10 +20,9 @@ _compiling = threading.RLock()
 
 
 def obstacle(dtypes: Iterable[np.dtype]) -> str | None:
-    """What rules out every kernel on arrays of these types, whatever it computes."""
-    with _compiling:
-        if problem := _machine_obstacle():
-            return problem
+    """What rules out every kernel on arrays of these types. On a machine without kernels, it raises."""
+    if sys.platform not in _SYSTEMS or platform.machine() not in _MACHINES:
+        raise RuntimeError(f"there are none for {sys.platform} on {platform.machine()}")
     for dtype in dtypes:
         lacks_instructions = dtype == storage.FLOAT16 and not target.processor().converts_float16
         if dtype not in storage.STORED_AS or lacks_instructions:
@@ -55,18 +53,3 @@ def _register_source(label: str, source: str) -> str:
     function = target.compile_function(source, "handler")
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(function), platform="cpu")
     return name
-
-
-@functools.cache
-def _machine_obstacle() -> str | None:
-    """Tries the whole route once with a kernel that does nothing, and warns if it is closed."""
-    try:
-        if sys.platform not in _SYSTEMS or platform.machine() not in _MACHINES:
-            raise RuntimeError(f"there are none for {sys.platform} on {platform.machine()}")
-        register("probe", lambda frame: None, lambda frame, number: None)
-    except (OSError, RuntimeError) as error:
-        problem = f"CPU kernels cannot be loaded ({error})"
-        message = f"jaxsoftmax: {problem}; using plain JAX, which is slower"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return problem
-    return None

@@ -262,7 +262,7 @@ def load_acquire(pointer: Value) -> Value:
 
 
 def stack_buffer(size: int) -> Value:
-    """Uninitialised bytes that last until the function returns, aligned to a cache line."""
+    """A few uninitialised bytes that last until the function returns. More belong in the `workspace`."""
     builder = _builder.get()
     with builder.goto_entry_block():
         memory = builder.alloca(ir.ArrayType(INT8, size))

@@ -95,7 +95,7 @@ class Sweep:
     def _across(self) -> None:
         """Memory is read in long runs, so the running reductions live in scratch, not in registers."""
         lanes = self.kernel.lanes
-        errors = [Stream.on_stack(reducer.dtype, self.kernel) for reducer in self.reducers]
+        errors = [Stream.in_workspace(reducer.dtype, self.kernel) for reducer in self.reducers]
         states = list(zip(self.outputs, errors, strict=True))
 
         def save(row: Value, state: Sequence[Stream], running: Running) -> None:

@@ -4,6 +4,8 @@ import ctypes
 import dataclasses
 import functools
 import os
+import subprocess
+import sys
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -13,6 +15,13 @@ from llvmlite import ir
 from jaxsoftmax._backends.cpu import simd
 
 CACHE_LINE = 64
+
+_TRIAL = """
+import sys, llvmlite.binding as llvm
+llvm.initialize_native_target(), llvm.initialize_native_asmprinter()
+machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(*sys.argv[1:])
+machine.emit_assembly(llvm.parse_assembly("define void @f() { ret void }"))
+"""
 
 _engines: list[Any] = []  # Each owns a kernel's code, which XLA may call at any later time.
 
@@ -34,11 +43,33 @@ class Processor:
 def _machine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    name, features, complaint = _chosen_processor()
+    if complaint:
+        raise RuntimeError(f"LLVM refuses NUMBA_CPU_NAME or NUMBA_CPU_FEATURES: {complaint}")
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        name, features, opt=2, jit=True
+    )
+
+
+@functools.cache
+def _chosen_processor() -> tuple[str, str, str]:
+    """Its name, its features, and what LLVM has against them."""
     # These are the variables by which llvmlite's main user, Numba, is told to target an older CPU.
-    name = os.environ.get("NUMBA_CPU_NAME")
-    features = os.environ.get("NUMBA_CPU_FEATURES", "" if name else llvm.get_host_cpu_features().flatten())
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(name or llvm.get_host_cpu_name(), features, opt=2, jit=True)
+    name, features = os.environ.get("NUMBA_CPU_NAME", ""), os.environ.get("NUMBA_CPU_FEATURES")
+    host = llvm.get_host_cpu_features()
+    if name in ("", "host", "native"):
+        name = llvm.get_host_cpu_name()
+        if features is None:
+            return name, host.flatten(), ""
+    # An instruction that this processor lacks would kill the process.
+    lacking = [f"-{feature}" for feature, is_present in host.items() if not is_present]
+    features = ",".join(filter(None, [features, *lacking]))
+    # So would LLVM itself, given a name that it does not know, so another process tries it first.
+    trial = subprocess.run(
+        [sys.executable, "-P", "-c", _TRIAL, name, features], capture_output=True, text=True
+    )
+    complaint = trial.stderr or (f"exit status {trial.returncode}" if trial.returncode else "")
+    return name, features, complaint.partition("\n")[0]
 
 
 @functools.cache

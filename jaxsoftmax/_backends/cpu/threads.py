@@ -9,8 +9,9 @@ from ctypes import c_int64, c_void_p, sizeof
 
 from llvmlite import ir
 
-from jaxsoftmax._backends.cpu import simd
-from jaxsoftmax._backends.cpu.simd import Integer, Value, loop, when
+from jaxsoftmax._backends.cpu import simd, workspace
+from jaxsoftmax._backends.cpu.simd import POINTER, Integer, Value, loop, when
+from jaxsoftmax._backends.cpu.target import CACHE_LINE
 from jaxsoftmax._backends.cpu.xla_ffi import NULL, Frame, View, c_struct
 
 # A helper may start after the call has returned. It then finds no task, so it never follows `frame`,
@@ -22,46 +23,61 @@ _Job = c_struct(
 
 def define(module: ir.Module, task: Callable[[Frame, Value], None]) -> None:
     """Defines the functions that `run_tasks` calls."""
-    with simd.function(module, "task", simd.VOID, simd.POINTER, simd.INT64) as (pointer, number):
-        task(Frame(pointer), number)
+    with simd.function(module, "task", simd.VOID, POINTER, simd.INT64, POINTER) as (pointer, number, start):
+        start.ir.add_attribute("noalias")
+        with workspace.starting_at(start) as used:
+            task(Frame(pointer), number)
         simd.return_()
 
-    with simd.function(module, "work", simd.VOID, simd.POINTER) as (pointer,):
+    with simd.function(module, "new_workspace", POINTER):
+        simd.return_(simd.call("malloc", POINTER, simd.constant(used.size + CACHE_LINE)))
+
+    with simd.function(module, "work", simd.VOID, POINTER, POINTER) as (pointer, memory):
         job = View(_Job, pointer)
         first = simd.Variable(simd.fetch_add(job.field("next"), job["claim"]))
         with simd.while_(lambda: first.value < job["tasks"]):
             last = simd.lesser(first.value + job["claim"], job["tasks"])
-            for number in loop(first.value, last):
-                simd.call("task", simd.VOID, job["frame"], number)
+            _run(job["frame"], first.value, last, memory)
             simd.fetch_add(job.field("done"), last - first.value)
             first.value = simd.fetch_add(job.field("next"), job["claim"])
         simd.return_()
 
-    with simd.function(module, "helper", simd.VOID, simd.POINTER) as (pointer,):
-        simd.call("work", simd.VOID, pointer)
+    with simd.function(module, "helper", simd.VOID, POINTER) as (pointer,):
+        memory = simd.call("new_workspace", POINTER)
+        with when(memory.differs(NULL)):
+            simd.call("work", simd.VOID, pointer, memory)
+            simd.call("free", simd.VOID, memory)
         _release(View(_Job, pointer))
         simd.return_()
 
 
 def run_tasks(frame: Frame, tasks: Value, most_threads: Value, claim: Integer = 1) -> None:
     """Runs all the tasks of a call. Each thread takes `claim` of them at a time."""
-    memory = simd.Variable(NULL)
+    memory, shared = simd.call("new_workspace", POINTER), simd.Variable(NULL)
+    with when(memory.equals(NULL)):
+        frame.report_no_memory()
     threads = simd.lesser(simd.lesser(frame.thread_count(), most_threads), (tasks + claim - 1) // claim)
     with when(threads > 1):
-        memory.value = simd.call("malloc", simd.POINTER, simd.constant(sizeof(_Job)))
-    with when(memory.value.equals(NULL)):
-        for number in loop(0, tasks):
-            simd.call("task", simd.VOID, frame.pointer, number)
-    with when(memory.value.differs(NULL)):
-        job = View(_Job, memory.value)
+        shared.value = simd.call("malloc", POINTER, simd.constant(sizeof(_Job)))
+    with when(shared.value.equals(NULL)):
+        _run(frame.pointer, 0, tasks, memory)
+    with when(shared.value.differs(NULL)):
+        job = View(_Job, shared.value)
         job["next"], job["done"], job["owners"] = 0, 0, threads
         job["tasks"], job["claim"], job["frame"] = tasks, claim, frame.pointer
         for _ in loop(1, threads):
             with when(~frame.schedule(simd.function_pointer("helper"), job.pointer)):
                 _release(job)
-        simd.call("work", simd.VOID, job.pointer)
+        simd.call("work", simd.VOID, job.pointer, memory)
         wait_for(job.field("done"), tasks)
         _release(job)
+    simd.call("free", simd.VOID, memory)
+
+
+def _run(frame: Value, first: Integer, last: Value, memory: Value) -> None:
+    aligned = simd.offset(memory, -simd.address_of(memory) & (CACHE_LINE - 1))
+    for number in loop(first, last):
+        simd.call("task", simd.VOID, frame, number, aligned)
 
 
 def wait_for(counter: Value, count: Integer) -> None:

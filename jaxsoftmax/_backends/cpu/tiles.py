@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsoftmax._backends.cpu import simd, storage
+from jaxsoftmax._backends.cpu import simd, storage, workspace
 from jaxsoftmax._backends.cpu.layouts import MAX_TILE_BYTES, Layout, group
 from jaxsoftmax._backends.cpu.plan import Access, Kernel, Sizes
 from jaxsoftmax._backends.cpu.simd import Integer, Value
@@ -37,10 +37,10 @@ class Stream:
         return cls(Access(dtype, along=False, across=True), start, 0, 1, padded=True)
 
     @classmethod
-    def on_stack(cls, dtype: np.dtype, kernel: Kernel) -> "Stream":
+    def in_workspace(cls, dtype: np.dtype, kernel: Kernel) -> "Stream":
         """Room for one value for each row of a tile. Padding keeps such streams in different cache sets."""
         size = MAX_TILE_BYTES // kernel.dtype.itemsize * dtype.itemsize
-        return cls.per_row(dtype, simd.stack_buffer(size + CACHE_LINE))
+        return cls.per_row(dtype, workspace.buffer(size + CACHE_LINE))
 
     def line(self, row: Integer, entry: Integer, lanes: int) -> Line:
         return Line(self.start, self.access.dtype, lanes).advanced(

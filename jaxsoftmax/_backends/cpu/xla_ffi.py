@@ -12,6 +12,7 @@ VERSION = (0, 3)
 """The version that these layouts are from. XLA refuses a handler whose version it no longer supports."""
 
 _METADATA_EXTENSION = 1
+_RESOURCE_EXHAUSTED = 8
 
 
 def c_struct(name: str, /, **fields: Any) -> Any:
@@ -40,12 +41,15 @@ CallFrame = _sized(
 Api = _sized(
     "Api",
     api_version=ApiVersion,
-    _unused=c_void_p * 3,
+    _internal_api=c_void_p,
+    XLA_FFI_Error_Create=c_int64,
+    _unused=c_void_p,
     XLA_FFI_Error_Destroy=c_int64,
     _also_unused=c_void_p * 8,
     XLA_FFI_ThreadPool_Schedule=c_int64,
     XLA_FFI_ThreadPool_NumThreads=c_int64,
 )
+ErrorCreateArgs = _sized("Error_Create_Args", message=c_void_p, errc=c_int32)
 ErrorDestroyArgs = _sized("Error_Destroy_Args", error=c_void_p)
 ScheduleArgs = _sized("ThreadPool_Schedule_Args", ctx=c_void_p, task=c_void_p, data=c_void_p)
 NumThreadsArgs = _sized("ThreadPool_NumThreads_Args", ctx=c_void_p, num_threads=c_void_p)
@@ -96,6 +100,15 @@ class Frame:
                 version = View(Metadata, extension["metadata"])["api_version"]
                 version["major_version"], version["minor_version"] = VERSION
                 simd.return_(NULL)
+
+    def report_no_memory(self) -> None:
+        """Returns from the handler with an error, which JAX raises."""
+        text = b"jaxsoftmax: no memory for a kernel's workspace\0"
+        message, code = simd.stack_buffer(len(text)), simd.constant(_RESOURCE_EXHAUSTED, simd.INT32)
+        simd.store(message, simd.constant(text, simd.INT8, len(text)))
+        simd.return_(
+            self._call("XLA_FFI_Error_Create", simd.POINTER, ErrorCreateArgs, message=message, errc=code)
+        )
 
     def operand(self, position: int) -> Value:
         return _item(Buffer, self._frame["args"]["args"], position)["data"]

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxsoftmax._backends.cpu import simd, vector_math
+from jaxsoftmax._backends.cpu import simd, vector_math, workspace
 from jaxsoftmax._backends.cpu.simd import FLOAT64, INT32, INT64, Value, Variable, greater, lesser, when, where
 from jaxsoftmax._backends.cpu.target import processor
 from jaxsoftmax._backends.cpu.vectors import Line, cover, positions
 from jaxsoftmax._sampling.cpu.lanes import compress, count_lanes, lane, reduce
 from jaxsoftmax._sampling.draws import BLOCK
 
-_STACK_BYTES = 2**16
+_GATHERED_BYTES = 2**16
 _WORTH_GATHERING = 4  # Gathering costs a pass, so it waits until only one entry in this many is a candidate.
 
 Weigh = Callable[[Value], Value]
@@ -50,12 +50,12 @@ def block_masses(length: Value, logits: Any, cut: Any, masses: Line) -> None:
 
 
 class _Candidates:
-    """The logits from `low` to `high`, among which a threshold lies. Once few, they move to the stack."""
+    """The logits from `low` to `high`, among which a threshold lies. Once few, they are gathered."""
 
     def __init__(self, length: Value, logits: Any, dtype: np.dtype):
         self.lanes = lanes = processor().lanes(dtype)
         self._length, self._logits = length, logits
-        self._buffer = Line(simd.stack_buffer(_STACK_BYTES + lanes * dtype.itemsize), dtype, lanes)
+        self._buffer = Line(workspace.buffer(_GATHERED_BYTES + lanes * dtype.itemsize), dtype, lanes)
         self._extent = Variable(length)  # Of the row, or once less than that, of the buffer.
 
         infinity = simd.constant(math.inf, simd.FLOAT32 if dtype == np.float32 else FLOAT64, lanes)
@@ -83,7 +83,7 @@ class _Candidates:
     def gather_if_few(self) -> None:
         count = self.count.value.convert(INT64)
         is_worth_it = (count * _WORTH_GATHERING <= self._extent.value) & (self._extent.value > 4 * self.lanes)
-        with when(is_worth_it & (count * self._buffer.dtype.itemsize <= _STACK_BYTES)):
+        with when(is_worth_it & (count * self._buffer.dtype.itemsize <= _GATHERED_BYTES)):
             low, high = self.low.value.splat(self.lanes), self.high.value.splat(self.lanes)
             filled = Variable(simd.constant(0))
             for x in self._vectors():
