@@ -127,7 +127,7 @@ def main() -> None:
     os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", TORCHINDUCTOR_COMPILE_THREADS="1")
     if jax.default_backend() != "gpu":
         parser.error("JAX sees no GPU. Without one, run benchmarks.gpu_compile and `pytest tests/gpu`")
-    pytest = [sys.executable, *f"-m pytest -q --tb=short -rfE -n {options.workers} --dist worksteal".split()]
+    pytest = [sys.executable, *f"-m pytest -q --tb=short -rfE -n {options.workers}".split(), "-m", ""]
     passed = not options.tests or subprocess.run([*pytest, *options.tests], cwd=_ROOT).returncode == 0
     with_torch = not options.no_torch and importlib.util.find_spec("torch") is not None
     agreed = _benchmark(numbers, with_torch, min(options.workers, _MOST_BENCHMARK_WORKERS))

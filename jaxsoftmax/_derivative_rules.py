@@ -32,7 +32,7 @@ def attach_jvp(jvp: Jvp, static: Hashable, result: Any, operands: Any) -> Any:
     results, result_tree = jax.tree.flatten(result)
     flat, operand_tree = jax.tree.flatten(operands)
     rule = _Rule(jvp, static, result_tree, operand_tree)
-    return result_tree.unflatten(attached_p.bind(*results, *flat, rule=rule, count=len(results)))
+    return jax.tree.unflatten(result_tree, attached_p.bind(*results, *flat, rule=rule, count=len(results)))
 
 
 def with_jvp(function: Callable[..., Any], jvp: Jvp) -> Callable[..., Any]:
@@ -71,7 +71,7 @@ def _taylor_series(primitive: Primitive, operands: Any, series: Any, **parameter
         if not jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact):
             return x
         time = time.astype(jax.typeof(x).dtype)
-        return x + functools.reduce(lambda later, term: (term + later) * time, reversed(terms), 0)
+        return x + sum(term * time**power for power, term in enumerate(terms, 1))
 
     def along_path(time: Array) -> list[Array]:
         return primitive.bind(*map(functools.partial(moved, time=time), operands, series), **parameters)

@@ -7,13 +7,20 @@ import jax
 import numpy as np
 import pytest
 
+from jaxsoftmax._backends.gpu import dispatch as gpu
+from tests.tiers import pytest_collection_modifyitems  # noqa: F401
+
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
-@pytest.fixture(params=["xla", "kernel"])
+@pytest.fixture(params=["kernel", "xla"])
 def implementation(request):
+    """Wherever there are kernels they must take every case, so a call that one declines fails its test."""
+    has_gpu_kernels = jax.__version_info__ >= gpu.OLDEST_JAX and gpu.on_hopper()
+    if request.param == "kernel" and jax.default_backend() != "cpu" and not has_gpu_kernels:
+        pytest.skip("this device has no kernels")
     return request.param
 
 
@@ -33,14 +40,3 @@ def _forget_programs():
     """Thousands of live executables would exhaust the process's memory maps."""
     yield
     jax.clear_caches()
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    """CPU kernels must take every case. An accelerator's may decline some, which plain JAX then runs."""
-    try:
-        return (yield)
-    except ValueError as error:
-        if jax.default_backend() != "cpu" and "implementation='kernel' is not available" in str(error):
-            pytest.skip(str(error))
-        raise

@@ -9,7 +9,9 @@ import pytest
 
 
 def wide(x):
-    return np.asarray(x).astype(np.float64).astype(np.longdouble)
+    """`x` with at least 11 more bits. Long doubles are slow, so only what needs them gets them."""
+    x = np.asarray(x)
+    return x.astype(np.float64) if x.dtype.itemsize <= 4 else x.astype(np.longdouble)
 
 
 @np.errstate(all="ignore")
@@ -50,7 +52,7 @@ def ulps(actual, expected, scale=None, floor=2.0**-100):
     np.testing.assert_array_equal(actual[~finite], rounded[~finite])
     size = np.abs(expected if scale is None else np.broadcast_to(scale, actual.shape))
     size = np.maximum(np.where(np.isfinite(size), size, 0), max(floor, float(info.tiny)))
-    unit = np.exp2(np.floor(np.log2(size))) * float(info.eps)
+    unit = np.ldexp(float(info.eps) / 2, np.frexp(size.astype(np.float64))[1])
     return float(np.max((np.abs(actual - expected) / unit)[finite], initial=0))
 
 
@@ -63,9 +65,10 @@ def assert_accurate(name, actual, x, axis=-1, where=None, online=False):
     expected = {"softmax": softmax, "log_softmax": log_softmax, "logsumexp": logsumexp}[name](x, axis, where)
     scale, floor = None, 2.0**-100
     if name != "softmax":
-        floor *= max(np.size(x) // max(np.size(logsumexp(x, axis)), 1), 1)
+        top = np.max(np.where(True if where is None else where, wide(x), -np.inf), axis, initial=-np.inf)
+        floor *= max(np.size(x) // max(np.size(top), 1), 1)
     if name == "logsumexp":
-        scale = np.maximum(np.abs(expected), np.abs(np.squeeze(_parts(x, axis, where)[1], axis)))
+        scale = np.maximum(np.abs(expected), np.abs(top))
     if actual.dtype == jnp.bfloat16 or actual.dtype.itemsize >= 4:
         # Nothing is promised below the floor but that the result is below it too, flushed or not.
         tiny = np.abs(expected) < floor

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import jaxsoftmax as js
@@ -38,6 +38,7 @@ def hard_rows(length, dtype, rng):
     return x.astype(dtype), keep
 
 
+@pytest.mark.quick(8)
 @each_name
 @pytest.mark.parametrize(("length", "inner"), LAYOUTS)
 def test_hard_rows(name, length, inner, dtype, implementation, rng):
@@ -74,6 +75,7 @@ def test_a_middle_axis_before_a_narrow_one(length, width, dtype, implementation,
     )
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(("length", "width"), [(257, 2), (1024, 3), (333, 16), (150, 63), (70_001, 5)])
 def test_a_long_axis_before_a_narrow_one(length, width, implementation, rng):
     x = 4 * rng.standard_normal((3, length, width), np.float32)
@@ -107,8 +109,14 @@ def shapes_axes_and_masks(draw):
     return tuple(shape), tuple(axes), draw(st.sampled_from([None, tuple(mask_shape), tuple(mask_shape)]))
 
 
-@pytest.mark.parametrize("implementation", ["xla", "kernel"])
-@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@pytest.mark.slow
+@settings(
+    max_examples=100,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 @given(st.sampled_from(NAMES), shapes_axes_and_masks())
 def test_any_axes_and_broadcast_masks(implementation, name, drawn):
     shape, axes, mask_shape = drawn
@@ -118,6 +126,7 @@ def test_any_axes_and_broadcast_masks(implementation, name, drawn):
     assert_accurate(name, ours(name, implementation)(x, list(axes), where=keep), x, axes, keep)
 
 
+@pytest.mark.slow
 def test_every_short_length(implementation, rng):
     for length in [*range(1, 18), 31, 32, 33, 127, 128, 129, 191, 192, 193]:
         x = 5 * rng.standard_normal((35, length), np.float32)

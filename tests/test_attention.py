@@ -1,10 +1,6 @@
 """Attention's values, gradients and edge cases, on each of its three paths."""
 
 import functools
-import os
-import platform
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +11,11 @@ import jaxsoftmax as js
 from benchmarks import stock
 from benchmarks.timing import scratch_bytes
 from jaxsoftmax._attention import dot_product, primitive
+from jaxsoftmax._backends.cpu.target import processor
 from tests import reference
 from tests.attention import assert_close, attended, expected, inputs, results
 from tests.operations import compiled_text, needs_cpu, uses_cpu_kernel
+from tests.processes import run_pytest
 
 
 @pytest.fixture(autouse=True)
@@ -70,6 +68,7 @@ def test_masks_by_position(options, attention, rng):
     assert_close(run(attention, *arrays, **options), expected(*arrays, **options))
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("shape", [(2, 4, 70, 290), (70, 290), (4, 1, 290), (2, 1, 70, 1), (2, 1, 1, 290)])
 def test_bias_and_mask_broadcast(shape, attention, rng):
     arrays = [*inputs(rng, keys=290), rng.standard_normal(shape, np.float32)]
@@ -78,6 +77,7 @@ def test_bias_and_mask_broadcast(shape, attention, rng):
     assert_close(run(attention, *arrays, mask=mask), expected(*arrays, mask=mask))
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("seed", range(6))
 def test_random_shapes_and_options(seed, attention):
     rng = np.random.default_rng(seed)
@@ -92,6 +92,7 @@ def test_random_shapes_and_options(seed, attention):
     assert_close(run(attention, *arrays, **options), expected(*arrays, **options))
 
 
+@pytest.mark.quick(1)
 def test_each_dtype_is_computed_wide_and_rounded_once(dtype, attention, rng):
     arrays = [x.astype(dtype) for x in (*inputs(rng, keys=300), rng.standard_normal((4, 70, 300)))]
     actual, desired = run(attention, *arrays, is_causal=True), expected(*arrays, is_causal=True)
@@ -102,6 +103,7 @@ def test_each_dtype_is_computed_wide_and_rounded_once(dtype, attention, rng):
         assert reference.ulps(actual[0], desired[0], floor=2**-6) <= 0.6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("features", [512, 520], ids=["the kernel's widest", "wider"])
 def test_wide_heads(features, rng):
     arrays = inputs(rng, 1, 100, 100, 2, 2, features)
@@ -121,6 +123,7 @@ def test_it_agrees_with_jax(rng):
         assert_close(js.dot_product_attention(*arrays, bias, mask, **options), stock)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("masked_by", ["lengths", "mask", "bias"])
 def test_padding_may_hold_anything(masked_by, attention, rng):
     clean = inputs(rng)
@@ -136,6 +139,7 @@ def test_padding_may_hold_anything(masked_by, attention, rng):
     assert_close(run(attention, query, key, value, bias, **options), expected(*clean, **options))
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("spoiled", [0, 1, 2], ids=["query", "key", "value"])
 def test_a_nan_reaches_only_what_depends_on_it(spoiled, attention, rng):
     arrays, options = inputs(rng, 1, 90, 90, 1, 1), {"local_window_size": (3, 0)}
@@ -151,6 +155,7 @@ def test_a_nan_reaches_only_what_depends_on_it(spoiled, attention, rng):
     assert_close(actual, desired)
 
 
+@pytest.mark.quick(1)
 def test_the_cotangent_of_a_query_with_no_key_is_ignored(attention, rng):
     arrays, lengths = inputs(rng), np.array([0, 50])
     function = functools.partial(attention, query_seq_lengths=lengths, return_residual=True)
@@ -164,6 +169,7 @@ def test_the_cotangent_of_a_query_with_no_key_is_ignored(attention, rng):
     assert_close(*gradients, tolerance=0)
 
 
+@pytest.mark.quick(1)
 def test_infinite_scores(attention):
     bias = np.float32([[0, np.inf, 0], [-np.inf] * 3, [0, -np.inf, 0]])
     zeros, value = np.zeros((3, 1, 1), np.float32), np.float32([1, 2, 5]).reshape(3, 1, 1)
@@ -175,12 +181,14 @@ def test_infinite_scores(attention):
     assert_close(d_bias, np.array([[np.nan] * 3, [0, 0, 0], [-0.75, 0, 1.25]]))
 
 
+@pytest.mark.quick(1)
 def test_gradients_under_a_bias_that_swallows_the_log_of_the_total(attention, rng):
     query, key, value = inputs(rng)
     arrays = 0 * query, key, value, np.full((1, 90), -1e9, np.float32)
     assert_close(run(attention, *arrays)[2:], expected(*arrays)[2:])
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("empty", ["batch", "queries", "keys", "features"])
 def test_an_empty_axis(empty, rng):
     arrays = inputs(rng, **{empty: 0})
@@ -243,6 +251,7 @@ def test_cudnn_is_left_to_jax(monkeypatch, rng):
     )
 
 
+@pytest.mark.slow
 @needs_cpu
 @pytest.mark.parametrize("implementation", [None, "xla"])
 def test_memory_is_linear_and_the_program_does_not_grow(implementation):
@@ -272,11 +281,12 @@ def test_a_long_sequence_with_a_window(rng):
     assert_close(output[:, -1], expected(*(x[:, -100:] for x in arrays))[0][:, -1])
 
 
+@pytest.mark.slow
 @needs_cpu
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for an older x86 processor")
 def test_the_kernels_for_avx2():
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "default and (random or each_dtype)"]
-    subprocess.run(command, env=os.environ | {"NUMBA_CPU_NAME": "haswell"}, check=True)
+    if processor().vector_bytes == 32:
+        pytest.skip("the other tests run these very kernels")
+    run_pytest(__file__, "-k", "default and (random or each_dtype)", NUMBA_CPU_NAME="haswell")
 
 
 def test_repeated_calls_give_identical_bits(rng):
@@ -316,6 +326,7 @@ def test_merging_ignores_the_output_of_an_empty_part():
     assert_close(gradients, [np.array([[0.5, 0.5], [0, 0], [0.5, 0.5]]), np.array([-0.5, 0, 1.5])])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(2, 700, 3), (5, 90, 20), (19, 300, 64)])
 def test_merging_many_queries_with_empty_parts_among_them(shape, rng):
     outputs, logsumexps = (jnp.asarray(rng.standard_normal(s, np.float32)) for s in (shape, shape[:2]))

@@ -22,6 +22,7 @@ def arrays(rng):
     return [*inputs(rng, 4, 40, 48, 8, 4), rng.standard_normal((1, 8, 40, 48), np.float32)]
 
 
+@pytest.mark.slow
 def test_checkpoint_and_scan(arrays):
     def checkpointed(*arrays, **options):
         return jax.checkpoint(functools.partial(js.dot_product_attention, **options))(*arrays)
@@ -36,6 +37,7 @@ def test_checkpoint_and_scan(arrays):
         )
 
 
+@pytest.mark.slow
 def test_eager_without_jit_with_debug_nans_and_x64(arrays, attention):  # noqa: F811
     options = {"query_seq_lengths": np.array([0, 9, 40, 40])}
     for context in (jax.debug_nans(False), jax.disable_jit(), jax.enable_x64()):
@@ -45,6 +47,7 @@ def test_eager_without_jit_with_debug_nans_and_x64(arrays, attention):  # noqa: 
         assert_close(actual, expected(*arrays, **options))
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("implementation", [None, "xla"])
 @pytest.mark.parametrize(
     "in_axes",
@@ -78,6 +81,7 @@ def test_vmap_over_any_argument_and_axis(in_axes, implementation, rng):
     assert_close(jax.jit(functools.partial(results, attention=mapped))(*arrays), desired)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("implementation", [None, "xla"])
 def test_vmap_of_size_0(implementation, arrays):
     query, *shared = arrays
@@ -93,6 +97,7 @@ def test_vmap_of_size_0(implementation, arrays):
     assert_close(others, [np.zeros_like(x) for x in shared], 0)
 
 
+@pytest.mark.slow
 def test_forward_mode_and_second_derivatives(attention, rng):  # noqa: F811
     query, key, value = inputs(rng, 1, 36, 40, 1, 1, 2)
 
@@ -108,6 +113,7 @@ def test_forward_mode_and_second_derivatives(attention, rng):  # noqa: F811
     assert_close(derivatives(attention, np.nan), derivatives(jax.nn.dot_product_attention, 0), 1e-4)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     "shapes",
     [("4, 40, 8, 24", "4, 48, 4, 24"), ("b, 40, 8, 24", "b, 48, 4, 24"), ("b, t, 8, h", "b, s, 4, h")],
@@ -170,6 +176,7 @@ def test_a_sharded_batch_or_heads_stay_where_they_are(split, mode, implementatio
     assert uses_cpu_kernel(compiled.as_text()) == (implementation is None and jax.default_backend() == "cpu")
 
 
+@pytest.mark.slow
 @needs_devices
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
 @pytest.mark.parametrize(
@@ -188,6 +195,7 @@ def test_other_splits_give_the_same_results(key_heads, query_spec, key_spec, mod
     assert_close(actual, expected(*arrays, is_causal=True))
 
 
+@pytest.mark.slow
 @needs_devices
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
 def test_vmap_over_a_sharded_axis(mode, arrays):

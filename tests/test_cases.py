@@ -21,6 +21,7 @@ def check(actual, case, online=False):
     assert ulps(actual, decode(case["expected"]), floor=0) <= allowed_ulps(actual.dtype, online)
 
 
+@pytest.mark.quick(100)
 @pytest.mark.parametrize("case", cases("softmax", "log_softmax", "logsumexp", "softmax_temperature"))
 def test_values(case, implementation):
     x, kwargs = arguments(case)

@@ -17,6 +17,7 @@ import pytest
 
 import jaxsoftmax as js
 from jaxsoftmax._backends.cpu import layouts, xla_ffi
+from jaxsoftmax._backends.cpu.target import processor
 from jaxsoftmax._rows import Rows
 from tests.operations import compiled_text, each_name, needs_cpu, ours, uses_cpu_kernel
 from tests.processes import ROOT, run_python
@@ -46,6 +47,7 @@ def usual_bits():
     return run_python(WORKLOAD)
 
 
+@pytest.mark.slow
 @linux_only
 def test_one_core_gives_the_same_bits(usual_bits):
     assert (
@@ -54,10 +56,12 @@ def test_one_core_gives_the_same_bits(usual_bits):
     )
 
 
+@pytest.mark.slow
 def test_more_threads_than_cores_give_the_same_bits(usual_bits):
     assert run_python(WORKLOAD, JAX_NUM_CPU_DEVICES="7") == usual_bits
 
 
+@pytest.mark.slow
 def test_a_second_process_on_a_warm_compilation_cache(usual_bits, tmp_path):
     cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     assert run_python(WORKLOAD, **cache) == usual_bits
@@ -66,6 +70,7 @@ def test_a_second_process_on_a_warm_compilation_cache(usual_bits, tmp_path):
     assert entries == set(tmp_path.iterdir()) != set()
 
 
+@pytest.mark.slow
 def test_a_read_only_install_writes_nothing(tmp_path):
     shutil.copytree(
         ROOT / "jaxsoftmax", tmp_path / "jaxsoftmax", ignore=shutil.ignore_patterns("__pycache__")
@@ -79,9 +84,12 @@ def test_a_read_only_install_writes_nothing(tmp_path):
     assert sorted(tmp_path.rglob("*")) == before
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="names x86 processors")
 @pytest.mark.parametrize("name", ["haswell", "generic"])
 def test_a_cpu_without_avx512(name):
+    if name == "haswell" and processor().vector_bytes == 32:
+        pytest.skip("the other tests run these very kernels")
     narrow = """
     from jaxsoftmax._backends.cpu.target import processor
     assert processor().vector_bytes == 32
@@ -184,6 +192,7 @@ def test_elementary_functions(function, dtype):
         assert ulps(np.asarray(actual)[~may_flush], expected[~may_flush], floor=0) <= 3
 
 
+@pytest.mark.slow
 def test_importing_starts_no_back_end_and_no_compiler():
     run_python("""
     import sys, jaxsoftmax, jax._src.xla_bridge as bridge

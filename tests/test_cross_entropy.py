@@ -80,6 +80,7 @@ def test_options(options, inputs, loss):
     assert_same(actual, expected)
 
 
+@pytest.mark.slow
 def test_derivatives_of_second_order_in_every_argument(inputs, loss):
     x, labels = inputs
 
@@ -96,6 +97,7 @@ def test_derivatives_of_second_order_in_every_argument(inputs, loss):
     assert_same(curvature(loss), curvature(plain_cross_entropy), rtol=2e-4)
 
 
+@pytest.mark.slow
 def test_traced_options_may_differ_per_row_and_give_nan_out_of_range(loss):
     x, labels = jnp.tile(jnp.arange(4.0), (3, 1)), jnp.zeros(3, int)
     for name, good in EVERY_OPTION.items():
@@ -156,6 +158,7 @@ def test_a_row_with_nothing_kept_has_no_loss_whatever_it_holds(labels, options, 
             np.testing.assert_array_equal(result, 0)
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
 def test_equals_pytorch(smoothing, inputs, loss):
     torch = pytest.importorskip("torch")
@@ -209,6 +212,7 @@ def test_edge_cases_of_targets(loss):
     assert_same(with_gradient(loss, x, targets), (value, gradient), atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hide", ["where", "-inf"])
 def test_hidden_classes_are_as_if_absent_to_second_order(hide, inputs, loss):
     x, labels = inputs
@@ -274,6 +278,7 @@ def test_no_temporary_is_the_size_of_the_logits(options, kind):
     assert scratch_bytes(step, x, labels) < x.size / 20
 
 
+@pytest.mark.quick(100)
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [

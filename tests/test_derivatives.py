@@ -29,6 +29,7 @@ def exact_derivatives(name, x, tangent, cotangent):
     return centred(t), backward
 
 
+@pytest.mark.quick(4)
 @each_name
 @pytest.mark.parametrize(("length", "inner"), [(6, False), (300, False), (70_001, False), (300, True)])
 def test_accurate_relative_to_the_largest_in_the_row(name, length, inner, dtype, implementation, rng):
@@ -56,6 +57,7 @@ def test_accurate_relative_to_the_largest_in_the_row(name, length, inner, dtype,
         assert ulps(actual, expected, scale) <= (1 if dtype.itemsize == 2 else 16)
 
 
+@pytest.mark.quick(1)
 @each_name
 def test_second_derivatives_in_every_mode(name, implementation, rng):
     with jax.enable_x64():
@@ -68,6 +70,7 @@ def test_second_derivatives_in_every_mode(name, implementation, rng):
                 np.testing.assert_allclose(jax.jit(outer(inner(loss)))(x), expected, rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_temperature_is_differentiable(name, implementation, rng):
     with jax.enable_x64():

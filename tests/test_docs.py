@@ -29,6 +29,7 @@ def _as_a_reader_runs_them(tmp_path, monkeypatch):
         yield
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_page(page):
     """A block that prints is followed by its output, in a `text` block, if that is to be checked."""
@@ -42,6 +43,7 @@ def test_page(page):
             assert output.getvalue().split() == expected.split()
 
 
+@pytest.mark.quick(100)
 @pytest.mark.parametrize("name", jaxsoftmax.__all__)
 def test_docstring(name):
     namespace = {"jax": jax, "jnp": jax.numpy, **vars(jaxsoftmax)}

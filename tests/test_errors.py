@@ -6,6 +6,7 @@ import pytest
 import jaxsoftmax as js
 from jaxsoftmax import OnlineState
 
+pytestmark = pytest.mark.quick(100)
 X = np.zeros((2, 3), np.float32)
 
 

@@ -79,12 +79,14 @@ def compare_linen(x, mask, sow_weights=False, **options):
     assert_close(actual, desired, 0.1 if "dtype" in options else 2e-5)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("options", LINEN_OPTIONS.values(), ids=LINEN_OPTIONS)
 def test_linen_gives_what_its_default_does(options, rng):
     x = rng.standard_normal((3, 20, 16), np.float32)
     compare_linen(x, linen.make_causal_mask(x[..., 0]), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("batch", "mask_batch"), [((), ()), ((2, 3), (2, 3)), ((2, 3), (1, 3)), ((2, 1, 3), (3,))]
 )
@@ -93,10 +95,12 @@ def test_linen_with_any_number_of_batch_axes(batch, mask_batch, rng):
     compare_linen(rng.standard_normal((*batch, 20, 16), np.float32), mask)
 
 
+@pytest.mark.slow
 def test_linen_sows_the_weights(rng):
     compare_linen(rng.standard_normal((3, 20, 16), np.float32), None, sow_weights=True)
 
 
+@pytest.mark.slow
 def test_linen_decodes_from_a_cache_that_holds_nan(rng):
     x = rng.standard_normal((2, 6, 16), np.float32)
     layer = linen.MultiHeadAttention(2, decode=True, attention_fn=attention_fn)
@@ -108,6 +112,8 @@ def test_linen_decodes_from_a_cache_that_holds_nan(rng):
         assert_close(y[:, 0], whole[:, i])
 
 
+@pytest.mark.oldest
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     ("options", "call"),
     [
@@ -142,6 +148,8 @@ def test_bias_empty_rows_and_unused_keys(options, rng):
     assert_close(attention_fn(query, key, value, bias, mask, **options), desired)
 
 
+@pytest.mark.oldest
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("options", [{}, DROPOUT | {"deterministic": True}, {"precision": "highest"}])
 def test_nnx_decodes_what_the_whole_causal_pass_gives(options, nnx, rng):
     x = rng.standard_normal((2, 6, 16), np.float32)
@@ -155,6 +163,7 @@ def doubling_dot_general(*arguments, **options):
     return 2 * jax.lax.dot_general(*arguments, **options)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     "options",
     [
@@ -173,6 +182,7 @@ def test_options_of_the_function_itself(options, rng):
     assert_close(actual, desired, 0.02 if "dtype" in options else 2e-5)
 
 
+@pytest.mark.quick(1)
 @needs_devices
 @pytest.mark.parametrize("key_heads", [8, 4, 1])
 @pytest.mark.parametrize(

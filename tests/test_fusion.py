@@ -127,6 +127,8 @@ SELECTIONS = {
 }
 
 
+@pytest.mark.oldest
+@pytest.mark.quick(7)
 @pytest.mark.parametrize("selection", SELECTIONS)
 @pytest.mark.parametrize("producer", ROUNDED)
 def test_a_fused_call_keeps_the_entries_that_an_unfused_one_keeps(producer, selection, rng):
@@ -139,6 +141,7 @@ def test_a_fused_call_keeps_the_entries_that_an_unfused_one_keeps(producer, sele
     np.testing.assert_array_equal(fused, unfused)
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("producer", ROUNDED)
 def test_logits_that_are_used_again_meet_their_own_logsumexp(producer, rng):
     def total(x, bias):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.slow
 gpt2 = pytest.importorskip("examples.gpt2", exc_type=ModuleNotFoundError)
 
 TEXT = (
@@ -29,6 +30,7 @@ def model():
     return config, weights, jnp.array([tokenizer.encode(TEXT).ids])
 
 
+@pytest.mark.oldest
 def test_perplexity_and_gradients_match_transformers(model):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(gpt2.MODEL).double().eval()

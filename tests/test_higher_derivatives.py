@@ -60,6 +60,7 @@ def test_the_hessian_of_a_mapped_softmax():
     np.testing.assert_allclose(hessian[0, 0, 0], [0.0672, -0.0181, -0.0491], atol=1e-4)
 
 
+@pytest.mark.oldest
 @each_function
 def test_second_derivatives_through_a_loop(name, rng):
     x, direction = 3 * rng.standard_normal((2, 2, 4, 3), np.float32)
@@ -78,6 +79,7 @@ def test_jet_raises_where_there_is_no_forward_mode():
         jet(FUNCTIONS["linear_none"][0], (x,), ((x,),))
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "linear_none"])
 def test_jet(name, rng):
     x, first, second = rng.standard_normal((3, 4, 3), np.float32)

@@ -124,6 +124,7 @@ def with_masked_class(x, fill):
     return np.pad(x.astype(np.float32), [(0, 0), (0, 1)], constant_values=fill)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("same", [False, True])
 def test_second_derivatives_with_an_absent_class(same, entropy, kl, rng):
     """At equal arguments, the Hessian of the divergence is the Fisher information."""

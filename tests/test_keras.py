@@ -75,6 +75,7 @@ def classifier(layer, policy="float32"):
     return keras.Model([x, mask], layer(dtype=policy)(dense()(gated)))
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(("policy", "tolerance"), [("float32", 1e-4), ("mixed_bfloat16", 5e-2)])
 def test_it_trains_as_the_layer_of_keras_does(policy, tolerance, rng):
     x = rng.standard_normal((256, 4), np.float32)
@@ -117,6 +118,7 @@ def test_errors_name_the_layer():
         Softmax()(np.ones((1, 3)), mask=np.ones((2, 3), bool))
 
 
+@pytest.mark.slow
 def test_another_back_end_is_told_what_to_do():
     program = (
         "import jaxsoftmax, sys; assert not {'keras', 'flax'} & {*sys.modules}\n"

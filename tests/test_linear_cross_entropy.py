@@ -60,6 +60,7 @@ def tied(function):
     return lambda hidden, embedding, *others, **options: function(hidden, embedding.T, *others, **options)
 
 
+@pytest.mark.quick(1)
 @each_reduction
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_tied_embedding_gives_the_same_results(reduction, dtype, inputs):
@@ -85,6 +86,7 @@ def test_a_tied_embedding_is_not_copied(reduction, transform):
     assert scratch(tied(loss), (50_257, 768)) <= 1.05 * scratch(loss, (768, 50_257))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_options_are_differentiable(reduction, inputs):
     def slopes(function):
@@ -95,6 +97,7 @@ def test_options_are_differentiable(reduction, inputs):
     assert_same(slopes(fused), slopes(unfused), rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_second_derivatives(reduction, inputs):
     *arrays, labels = inputs
@@ -135,6 +138,7 @@ def test_wrong_and_impossible_labels_stay_in_their_own_rows(inputs):
     assert jnp.isnan(d_hidden).sum() == 2 * FEATURES
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(("half", "loss_scale"), [(jnp.bfloat16, 1), (jnp.float16, 2**12)])
 def test_half_precision_accumulates_in_float32(half, loss_scale, rng):
     """Hundreds of blocks, and a mean whose terms are far below float16's range."""
@@ -159,6 +163,7 @@ def test_bfloat16_under_vmap_and_without_a_reduction(inputs):
     assert_same(everything(each)(*half, labels), expected, rtol=0.02, atol=0.02)
 
 
+@pytest.mark.slow
 def test_mixed_and_wide_types(inputs):
     hidden, weights, bias, labels = inputs
     half = hidden.astype(jnp.bfloat16)
@@ -178,6 +183,7 @@ def test_one_token_or_none(shape, inputs):
     assert_same(everything(fused)(*arguments), expected)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("mapped", [0, 1, 3])
 def test_vmap(reduction, mapped, inputs):
@@ -190,6 +196,7 @@ def test_vmap(reduction, mapped, inputs):
     assert_same(actual, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_classes_split_over_a_vmapped_axis(reduction, inputs):
     def split(hidden, weights, bias, labels):
@@ -207,6 +214,7 @@ def test_frozen_weights_get_no_gradient():
     assert [text.count("dot_general") for text in texts] == [2, 3]
 
 
+@pytest.mark.slow
 @needs_cpu
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_scratch_memory_is_small_and_does_not_grow(reduction):

@@ -4,6 +4,8 @@ from pathlib import Path
 import jax
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("name", "output"), [("policy_gradient", "expected reward"), ("hmm", "log-likelihood")]

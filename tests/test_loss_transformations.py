@@ -71,6 +71,7 @@ def inputs(rng):
     return jnp.asarray(x), jnp.asarray(labels)
 
 
+@pytest.mark.quick(1)
 @each_function
 def test_checkpoint_scan_and_vmap(function, inputs):
     stacked = [jnp.stack([a, a[::-1]]) for a in inputs]
@@ -84,6 +85,7 @@ def test_checkpoint_scan_and_vmap(function, inputs):
         assert_same(jax.jit(transformed)(*stacked), expected)
 
 
+@pytest.mark.quick(1)
 @each_function
 def test_without_jit_with_debug_nans_and_with_x64(function, inputs):
     expected = jax.jit(with_gradient(function))(*inputs)
@@ -95,6 +97,7 @@ def test_without_jit_with_debug_nans_and_with_x64(function, inputs):
     assert_same(results, expected)
 
 
+@pytest.mark.quick(1)
 @each_function
 def test_export_for_every_platform_with_symbolic_shapes(function, inputs):
     b, n = jax.export.symbolic_shape("b, n")
@@ -142,6 +145,7 @@ def test_row_losses_send_at_most_statistics(function, mode, split_classes, input
     assert uses_cpu_kernel(text)
 
 
+@pytest.mark.slow
 @needs_devices
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
 def test_labels_index_several_sharded_axes(mode, inputs):
@@ -191,6 +195,7 @@ def collectives_in_loops(text):
     return largest_message(text[: text.index("\nENTRY")])
 
 
+@pytest.mark.quick(1)
 @needs_devices
 @each_mode
 @pytest.mark.parametrize("reduction", ["sum", "none"])
@@ -215,6 +220,7 @@ def test_sharded_linear_cross_entropy(mode, reduction, tokens, classes, layer):
     assert largest_message(text) <= (layer[1] if tokens else layer[0]).size
 
 
+@pytest.mark.slow
 @needs_devices
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
 @pytest.mark.parametrize(
@@ -230,6 +236,7 @@ def test_a_mean_with_other_shardings_and_no_mesh_context(mode, specs, layer):
     assert_same(run_sharded(step, arguments, shardings)[0], step(*arguments))
 
 
+@pytest.mark.slow
 @needs_devices
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_axis_name_without_check_vma(reduction, layer):

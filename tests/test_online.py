@@ -37,6 +37,7 @@ def test_a_maximum_that_rises_with_every_chunk(name, rise):
         assert_accurate(name, ONLINE[name](x, block_size=block_size), x, online=True)
 
 
+@pytest.mark.quick(1)
 @each_online
 def test_joint_axes_and_a_broadcast_mask(name, rng):
     x, keep = rng.standard_normal((5, 3, 40), np.float32), rng.random((5, 3, 1)) < 0.7
@@ -54,6 +55,7 @@ def test_normalises_a_file_chunk_by_chunk(tmp_path, rng):
     assert state.max == x.max()
 
 
+@pytest.mark.quick(1)
 def test_as_a_scan_carry_and_in_associative_scan(dtype, rng):
     x = (4 * rng.standard_normal((9, 3, 50))).astype(dtype)
 
@@ -93,6 +95,7 @@ def by_state(name, x, where):
     return state.logsumexp() if name == "logsumexp" else state.normalize(x, where=where)
 
 
+@pytest.mark.quick(1)
 @each_online
 @pytest.mark.parametrize("form", ["scan", "state"])
 def test_derivatives_match_the_one_shot_function(name, form, rng):
@@ -114,6 +117,7 @@ def test_derivatives_match_the_one_shot_function(name, form, rng):
     np.testing.assert_allclose(*hessians, atol=2e-4)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("cuts", [(), (1, 20)], ids=["one chunk", "three"])
 def test_derivatives_of_a_confident_row_keep_their_digits(cuts, transform, rng):

@@ -3,6 +3,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 from tests.operations import needs_cpu
@@ -10,6 +11,7 @@ from tests.operations import needs_cpu
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.mark.slow
 @needs_cpu
 def test_the_wheel_is_complete_and_runs_outside_the_checkout(tmp_path):
     (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])

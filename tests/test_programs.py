@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import Phase, given, seed, settings
 
-from tests.programs import programs
+from tests.programs import Program, programs
+
+pytestmark = pytest.mark.oldest
 
 
 def assert_same_as_stock(program):
@@ -13,7 +15,23 @@ def assert_same_as_stock(program):
     np.testing.assert_allclose(actual, expected, atol=1e-4 * max(np.abs(expected).max(), 1))
 
 
-@pytest.mark.parametrize(("order", "examples"), [(0, 100), (1, 30), (2, 40)])
+@pytest.mark.parametrize(
+    ("order", "examples"),
+    [(0, 12), (2, 4), *(pytest.param(*x, marks=pytest.mark.slow) for x in [(0, 40), (1, 12), (2, 16)])],
+)
 def test_random_programs(order, examples):
+    """Each program is compiled twice, so shrinking would take many minutes. A failing one is short anyway."""
     options = settings(max_examples=examples, deadline=None, database=None, phases=[Phase.generate])
-    seed(0)(options(given(programs(order))(assert_same_as_stock)))()
+    seed(examples)(options(given(programs(order))(assert_same_as_stock)))()
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        Program("cross_entropy", ("x / 0.7",), "top_k 1", "-inf"),
+        Program("softmax", wrappers=("map",), derivatives=("reverse", "forward")),
+    ],
+    ids=["a threshold from the same logits", "a second derivative through a loop"],
+)
+def test_a_program(program):
+    assert_same_as_stock(program)

@@ -25,12 +25,14 @@ def assert_frequencies(drawn, x, where=True, temperature=1.0):
     assert not finding.failed, finding.message
 
 
+@pytest.mark.slow
 def test_the_conformance_suite(dtype):
     sample = jax.jit(lambda logits, seed: js.sample(jax.random.key(seed), logits))
     report = check(Target(sample=sample, dtypes=[dtype.name], array="jax", few_shapes=True), level="strict")
     assert report, str(report)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("length", [3, 150, 4200])
 def test_draws_follow_each_rows_own_options(length, dtype, rng):
     x = np.tile(varied_rows(rng, length), (2, 1)).astype(dtype)
@@ -85,6 +87,7 @@ def test_noise_is_finer_than_jaxs_high_mode_and_never_infinite(dtype, monkeypatc
     assert 16 < most < np.inf
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("length", [5, 5000])
 @pytest.mark.parametrize("options", [{}, {"top_p": 0.9}, {"top_k": 3, "min_p": 0.1}])
 def test_no_temperature_takes_the_first_maximum(length, options, rng):
@@ -93,6 +96,7 @@ def test_no_temperature_takes_the_first_maximum(length, options, rng):
     np.testing.assert_array_equal(js.sample(KEY, x, temperature=0, **options), x.argmax(-1))
 
 
+@pytest.mark.quick(1)
 @each_back_end
 def test_a_row_without_a_distribution_gives_minus_one(on_back_end):
     arguments = spoiled_rows()
@@ -133,6 +137,7 @@ def test_joint_axes_give_a_flat_index(rng):
     assert js.sample(KEY, 3) == 0
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_as_draws_times_classes():
     draws, classes = 4096, 131_072
     lowered = jax.jit(lambda x: js.sample(KEY, x, shape=(draws,), top_p=0.9)).lower(

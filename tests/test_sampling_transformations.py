@@ -37,6 +37,7 @@ def stack(trees, axis=0):
     return jax.tree.map(lambda *leaves: jnp.stack(leaves, axis), *trees)
 
 
+@pytest.mark.slow
 def test_eager_without_jit_with_debug_nans_and_with_x64():
     inputs = make_inputs()
     expected = jax.jit(both)(*inputs)
@@ -49,6 +50,7 @@ def test_eager_without_jit_with_debug_nans_and_with_x64():
         assert js.sample(KEY, inputs[1]).dtype == jax.random.categorical(KEY, inputs[1]).dtype
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     ("mapped", "axis"), [(range(7), 0), ([0], 0), ([1], -1), ([2], 1), ([3, 4], -1), ([5], 0)]
 )
@@ -59,6 +61,7 @@ def test_vmap_over_any_argument_and_axis(mapped, axis):
     assert_same(jax.jit(vmapped)(*arguments), stack([both(*call) for call in calls]))
 
 
+@pytest.mark.slow
 def test_nested_vmap_and_scan_over_rows():
     keys, inputs = jax.random.split(KEY, (2, ROWS)), make_inputs()[1:]
     nested = jax.vmap(lambda keys: jax.vmap(both)(keys, *inputs))
@@ -74,6 +77,7 @@ def test_a_request_s_draw_is_its_own(generator):
     assert len(set(together.tolist())) == len(keys)
 
 
+@pytest.mark.slow
 def test_derivatives_pass_by():
     def loss(x, temperature, top_p, frozen=None):
         options = {"temperature": temperature, "top_p": top_p}
@@ -86,6 +90,7 @@ def test_derivatives_pass_by():
     assert_same(actual, gradient(*arguments, frozen)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "length"), [("b, n", 10), ("b, n", 5000), (f"b, {LENGTH}", LENGTH)])
 def test_export_for_every_platform_with_symbolic_shapes(shape, length):
     key, *arrays = inputs = make_inputs(length=length)
@@ -117,6 +122,7 @@ def test_new_options_are_not_a_new_program(caplog):
     assert not caplog.records
 
 
+@pytest.mark.quick(1)
 @needs_devices
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
 @pytest.mark.parametrize("length", [32, 5000])
@@ -132,6 +138,7 @@ def test_sharding(mode, length, spec):
     assert spec[1] or largest_message(compiled.as_text()) == 0
 
 
+@pytest.mark.slow
 @needs_devices
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
 def test_many_draws_from_a_sharded_array_without_a_mesh_context(mode):
@@ -140,6 +147,7 @@ def test_many_draws_from_a_sharded_array_without_a_mesh_context(mode):
     assert_same(*(js.sample(KEY, logits, shape=(3, ROWS), top_k=9) for logits in (sharded, x)))
 
 
+@pytest.mark.quick(1)
 @needs_devices
 @pytest.mark.parametrize("plain", [False, True])
 @pytest.mark.parametrize("sharded", [range(1, 7), [0], [4]], ids=["rows", "key", "top_k"])

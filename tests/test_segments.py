@@ -58,6 +58,7 @@ def test_accuracy_at_every_width(shape, rng):
     assert_same(tangent[ids == 4], p * (t - (p * t).sum(0)), atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rest", [-0.1, -17.5])
 def test_a_long_segment_keeps_its_digits(run, rest):
     x, ids = np.full(1_000_000, rest, np.float32), np.zeros(1_000_000, np.int32)
@@ -68,6 +69,7 @@ def test_a_long_segment_keeps_its_digits(run, rest):
         assert_accurate(run(wide, ids, 1), wide, ids, 1)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("peak", [0, 70_000, -1])
 def test_a_logsumexp_next_to_zero(run, peak):
     x, ids = np.full(140_001, -60, np.float32), np.zeros(140_001, np.int32)
@@ -75,6 +77,7 @@ def test_a_logsumexp_next_to_zero(run, peak):
     np.testing.assert_allclose(run(x, ids, 1)[1], [140_000 * np.exp(-60.0)], rtol=5e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rest", [-36.8, -INF])
 def test_a_small_maximum_before_twenty_million_entries_that_each_round_away(run, rest):
     x, ids = np.full(20_000_000, rest, np.float32), np.zeros(20_000_000, np.int32)
@@ -134,6 +137,7 @@ def test_masked_entries_and_padding_affect_nothing(run):
     assert_same(jax.jvp(lambda x: both(x, ids, 2, keep), (x,), (tangent,))[1], expected)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("part", [0, 1])
 def test_derivatives_equal_those_of_masked_rows(part, rng):
     x, ids = rng.standard_normal(12, np.float32), rng.integers(-1, 4, 12)

@@ -46,6 +46,7 @@ def test_sharded_rows_give_the_same_results(function, mode, inputs):
         assert_same(jax.jit(value_and_gradient(function))(*jax.device_put(inputs, P(None, "d"))), expected)
 
 
+@pytest.mark.quick(1)
 @each_name
 @pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
 def test_joint_axes_that_are_apart_and_sharded(name, mode, inputs):
@@ -84,6 +85,7 @@ def test_sharded_rows_send_only_their_statistics(name, mode, implementation, inp
         )
 
 
+@pytest.mark.quick(1)
 @each_name
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_first_and_second_derivatives_with_axis_name(name, check_vma, inputs):

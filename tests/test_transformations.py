@@ -42,6 +42,7 @@ def assert_same(actual, expected):
     jax.tree.map(assert_close, actual, expected)
 
 
+@pytest.mark.quick(1)
 @each_function
 def test_checkpoint_scan_and_vmap(function, inputs):
     expected = jax.jit(value_and_gradient(function))(*inputs)
@@ -97,6 +98,7 @@ def test_lowers_for_tpu_without_custom_calls_or_float64(function, dtype):
     assert "f64" not in text
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 @pytest.mark.parametrize(
     "in_axes", [(0, 0, 0), (1, None, None), (2, 1, None), (None, 0, None), (None, None, 1)]
@@ -133,6 +135,7 @@ def test_nested_vmap(name, implementation, rng):
     reference.assert_accurate(name, nested(x), x, axis=1)
 
 
+@pytest.mark.quick(1)
 @each_name
 def test_rows_split_over_a_vmapped_axis(name, rng):
     x = 5 * rng.standard_normal((3, 4, 20), np.float32)

@@ -11,6 +11,7 @@ from softmax_conformance import (
     assert_softmax_close,
 )
 
+pytestmark = pytest.mark.quick(100)
 X = np.random.default_rng(0).standard_normal((3, 4, 5)).astype(np.float32)
 WIDE = X.astype(np.float64)
 

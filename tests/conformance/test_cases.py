@@ -12,6 +12,7 @@ from softmax_conformance._formats import DTYPES
 from softmax_conformance._json_codec import decode_case, encode_case
 from softmax_conformance._oracle import Oracle
 
+pytestmark = pytest.mark.quick(100)
 quick = settings(max_examples=40, derandomize=True, database=None, deadline=None)
 
 

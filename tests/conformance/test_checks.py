@@ -11,6 +11,7 @@ from softmax_conformance._frequencies import compare_frequencies
 from conformance.gallery import RIGHT, WRONG
 from conformance.gallery.parts import log_softmax, logsumexp, merge, normalize, softmax, summarize
 
+pytestmark = pytest.mark.quick(100)
 calls = itertools.count()
 
 

@@ -18,6 +18,7 @@ def test_a_name_that_the_terminal_cannot_show(write_module):
     assert done.returncode == 0 and b"caf\\xe9.py:right conforms" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_default_check_passes_without_jax_and_leaves_no_files(write_module, tmp_path_factory):
     trap = tmp_path_factory.mktemp("trap")
     (trap / "jax.py").write_text(f"open({str(trap / 'imported')!r}, 'w')\nraise ImportError")
@@ -61,6 +62,7 @@ def test_calling_conventions(run, write_module):
     assert run("check", "mine.py:ignores_axis", "--axis", "--only", "inner-axes").status == 1
 
 
+@pytest.mark.slow
 def test_runs_repeat_exactly_and_the_seed_matters(run):
     def report(seed):
         checks = ("--only", "random-small", "--only", "ties")
@@ -163,7 +165,7 @@ def test_a_python_file_may_have_any_name_and_be_saved_on_windows(run, name):
     Path(name).write_text("\ufeff" + Path("mine.py").read_text(), "utf-8", newline="\r\n")
     assert run("check", f"{name}:unshifted", "--only", "known-values").status == 1
     (file,) = Path("softmax-failures").iterdir()
-    assert "no max shift" in run("replay", file).out
+    assert "no max shift" in run("replay", file, f"{name}:unshifted").out
 
 
 def test_an_error_in_the_suite_itself_is_no_verdict(run, monkeypatch):

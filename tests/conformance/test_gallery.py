@@ -1,13 +1,12 @@
 """Both verdicts matter: every wrong implementation fails and every right one passes, under each seed."""
 
-from itertools import cycle
-
 import pytest
 from softmax_conformance import check
 
 from conformance.gallery import RIGHT, WRONG
 from conformance.gallery.allclose import passes_allclose
 
+pytestmark = pytest.mark.slow
 SEEDS = range(10)
 
 
@@ -20,9 +19,9 @@ def test_wrong_implementations_fail(name):
         assert check(WRONG[name], seed=seed, only=[result.check]).failures
 
 
-@pytest.mark.parametrize(("name", "seed"), list(zip(RIGHT, cycle(SEEDS))))
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("name", RIGHT)
 def test_right_implementations_pass(name, seed):
-    """One seed each. `python -m conformance.gallery` gives each of them all ten."""
     assert check(RIGHT[name], seed=seed)
 
 

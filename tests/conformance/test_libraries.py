@@ -10,6 +10,7 @@ from softmax_conformance._formats import DTYPES
 from softmax_conformance._run.known_failures import matches
 from softmax_conformance._targets import builtin
 
+pytestmark = pytest.mark.slow
 PATIENT = 300  # seconds for one call, compilation on a busy machine included
 
 
@@ -36,6 +37,7 @@ def test_jaxsoftmax_is_strict_where_it_chooses_the_back_end(op):
     assert check("jaxsoftmax", op=op, level="strict", examples=30, timeout=PATIENT)
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize(
     ("library", "dtype"),
     [

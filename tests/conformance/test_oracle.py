@@ -9,6 +9,7 @@ from softmax_conformance._inputs.builder import Inputs
 from softmax_conformance._inputs.patterns import mixed, normal
 from softmax_conformance._oracle import Oracle
 
+pytestmark = pytest.mark.quick(100)
 INF, NAN = np.inf, np.nan
 
 

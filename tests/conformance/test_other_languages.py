@@ -20,11 +20,13 @@ def build_c(source):
     subprocess.run(["gcc", "-O2", "-shared", "-fPIC", "kernel.c", "-o", "kernel.so", "-lm"], check=True)
 
 
+@pytest.mark.slow
 def test_python_example():
     assert check(f"{EXAMPLES}/softmax.py:softmax")
     assert not check(f"{EXAMPLES}/softmax.py:unshifted", fail_fast=True)
 
 
+@pytest.mark.slow
 @needs_gcc
 def test_c_example(write_module):
     build_c((EXAMPLES / "softmax.c").read_text())
@@ -66,6 +68,7 @@ def test_onnx_example(write_module):
         check("fixed.onnx")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("npm"), reason="needs Node")
 def test_typescript_example(run):
     built = shutil.ignore_patterns("node_modules", "build")
@@ -98,6 +101,7 @@ def test_a_command_may_serve_many_requests_or_one(run, write_module, body):
     assert run("check", "--command", command, "--op", "masked_softmax", "--only", "negative-rows").status == 0
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     ("body", "problem"),
     [
