@@ -126,7 +126,7 @@ def main() -> None:
     # These are inherited by the processes that share the card and the cores.
     os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", TORCHINDUCTOR_COMPILE_THREADS="1")
     if jax.default_backend() != "gpu":
-        parser.error("JAX sees no GPU. Without one, run benchmarks.gpu_compile and `pytest tests/gpu`")
+        parser.error("JAX sees no GPU. Without one, run benchmarks.gpu_compile and `pytest -m '' tests/gpu`")
     pytest = [sys.executable, *f"-m pytest -q --tb=short -rfE -n {options.workers}".split(), "-m", ""]
     passed = not options.tests or subprocess.run([*pytest, *options.tests], cwd=_ROOT).returncode == 0
     with_torch = not options.no_torch and importlib.util.find_spec("torch") is not None
