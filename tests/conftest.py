@@ -35,6 +35,13 @@ def rng():
     return np.random.default_rng(0)
 
 
+@pytest.fixture(autouse=True)
+def _compile_quickly(request):
+    """XLA's own passes and our kernels stay as they are. The quick tier always compiles as users do."""
+    markers = {marker.name for marker in request.node.iter_markers()}
+    jax.config.update("jax_disable_most_optimizations", markers >= {"slow", "structural"})
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _forget_programs():
     """Thousands of live executables would exhaust the process's memory maps."""

@@ -62,12 +62,14 @@ MASKINGS = {
 }
 
 
+@pytest.mark.structural
 @pytest.mark.parametrize("options", MASKINGS.values(), ids=MASKINGS)
 def test_masks_by_position(options, attention, rng):
     arrays = inputs(rng, queries=230, keys=301)  # More than one of the kernel's parts and blocks.
     assert_close(run(attention, *arrays, **options), expected(*arrays, **options))
 
 
+@pytest.mark.structural
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("shape", [(2, 4, 70, 290), (70, 290), (4, 1, 290), (2, 1, 70, 1), (2, 1, 1, 290)])
 def test_bias_and_mask_broadcast(shape, attention, rng):
@@ -77,6 +79,7 @@ def test_bias_and_mask_broadcast(shape, attention, rng):
     assert_close(run(attention, *arrays, mask=mask), expected(*arrays, mask=mask))
 
 
+@pytest.mark.structural
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("seed", range(6))
 def test_random_shapes_and_options(seed, attention):
@@ -123,6 +126,7 @@ def test_it_agrees_with_jax(rng):
         assert_close(js.dot_product_attention(*arrays, bias, mask, **options), stock)
 
 
+@pytest.mark.structural
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("masked_by", ["lengths", "mask", "bias"])
 def test_padding_may_hold_anything(masked_by, attention, rng):
@@ -139,6 +143,7 @@ def test_padding_may_hold_anything(masked_by, attention, rng):
     assert_close(run(attention, query, key, value, bias, **options), expected(*clean, **options))
 
 
+@pytest.mark.structural
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("spoiled", [0, 1, 2], ids=["query", "key", "value"])
 def test_a_nan_reaches_only_what_depends_on_it(spoiled, attention, rng):

@@ -14,6 +14,7 @@ from tests.operations import needs_devices, uses_cpu_kernel
 from tests.sharding import largest_message, mesh
 from tests.test_attention import _full_precision, attention  # noqa: F401 (fixtures)
 
+pytestmark = pytest.mark.structural
 causal = functools.partial(results, is_causal=True)
 
 

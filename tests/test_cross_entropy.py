@@ -70,6 +70,7 @@ def test_half_precision_far_from_zero(loss):
     assert_same(loss(jnp.array([-100, -101.5], jnp.bfloat16), 0), np.log1p(np.exp(-1.5)))
 
 
+@pytest.mark.structural
 @pytest.mark.parametrize("options", [{}, *({k: v} for k, v in EVERY_OPTION.items()), EVERY_OPTION], ids=str)
 def test_options(options, inputs, loss):
     argnums = (0, 1) if inputs[1].ndim == 2 else 0
@@ -80,6 +81,7 @@ def test_options(options, inputs, loss):
     assert_same(actual, expected)
 
 
+@pytest.mark.structural
 @pytest.mark.slow
 def test_derivatives_of_second_order_in_every_argument(inputs, loss):
     x, labels = inputs
@@ -119,6 +121,7 @@ def test_equals_optax_where_it_is_right(inputs, loss):
         assert_same(with_gradient(loss, *inputs), with_gradient(theirs, *inputs))
 
 
+@pytest.mark.structural
 @pytest.mark.parametrize(
     ("shape", "axis", "mask_shape"),
     [
@@ -212,6 +215,7 @@ def test_edge_cases_of_targets(loss):
     assert_same(with_gradient(loss, x, targets), (value, gradient), atol=0)
 
 
+@pytest.mark.structural
 @pytest.mark.slow
 @pytest.mark.parametrize("hide", ["where", "-inf"])
 def test_hidden_classes_are_as_if_absent_to_second_order(hide, inputs, loss):
@@ -230,6 +234,7 @@ def test_hidden_classes_are_as_if_absent_to_second_order(hide, inputs, loss):
     assert_same(actual, jax.tree.map(lambda y: y if y.ndim == 1 else jnp.pad(y, [(0, 0), (0, 9)]), expected))
 
 
+@pytest.mark.structural
 @pytest.mark.parametrize("axis", [0, 1, (0, 2), (-1, 1), None])
 def test_any_axes(axis, loss, rng):
     x = rng.standard_normal((5, 6, 7), np.float32)

@@ -57,6 +57,7 @@ def test_accurate_relative_to_the_largest_in_the_row(name, length, inner, dtype,
         assert ulps(actual, expected, scale) <= (1 if dtype.itemsize == 2 else 16)
 
 
+@pytest.mark.structural
 @pytest.mark.quick(1)
 @each_name
 def test_second_derivatives_in_every_mode(name, implementation, rng):
@@ -70,6 +71,7 @@ def test_second_derivatives_in_every_mode(name, implementation, rng):
                 np.testing.assert_allclose(jax.jit(outer(inner(loss)))(x), expected, rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.structural
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_temperature_is_differentiable(name, implementation, rng):

@@ -13,6 +13,7 @@ linen = pytest.importorskip("flax.linen")
 
 from jaxsoftmax.flax import attention_fn  # noqa: E402
 
+pytestmark = pytest.mark.structural
 KEY = jax.random.key(0)
 
 

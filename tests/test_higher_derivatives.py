@@ -9,6 +9,7 @@ from jax.experimental.jet import jet
 
 import jaxsoftmax as js
 
+pytestmark = pytest.mark.structural
 W = np.cos(np.arange(15, dtype=np.float32)).reshape(3, 5)
 LABELS = np.array([0, 2, 1, 1])
 

@@ -96,13 +96,14 @@ def test_a_python_whose_mmap_knows_no_huge_pages(monkeypatch):
 @pytest.mark.slow
 def test_every_kernel_runs_on_a_thread_with_64_kb_of_stack():
     """XLA and Python take their share of that too."""
-    run_python("""
+    run_python(
+        """
     import threading, jax, jax.numpy as jnp, numpy as np, jaxsoftmax as js
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     jax.config.update("jax_enable_x64", True)
 
     def with_gradient(function):
-        return lambda x: jax.vjp(function, x)[1](function(x))  # XLA's own sums may need more stack.
+        return lambda x: jax.vjp(function, x)[1](function(x))
 
     attention = with_gradient(lambda x: js.dot_product_attention(x, x, x, is_causal=True))
     calls = [
@@ -122,4 +123,6 @@ def test_every_kernel_runs_on_a_thread_with_64_kb_of_stack():
         thread = threading.Thread(target=lambda: results.append(jax.block_until_ready(compiled(x))))
         thread.start(), thread.join()
         jax.tree.map(np.testing.assert_array_equal, results, [expected])
-    """)
+    """,
+        XLA_FLAGS="--xla_cpu_experimental_ynn_fusion_type=",
+    )  # XLA's own library for sums needs more.

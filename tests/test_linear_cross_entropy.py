@@ -86,6 +86,7 @@ def test_a_tied_embedding_is_not_copied(reduction, transform):
     assert scratch(tied(loss), (50_257, 768)) <= 1.05 * scratch(loss, (768, 50_257))
 
 
+@pytest.mark.structural
 @pytest.mark.slow
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_options_are_differentiable(reduction, inputs):
@@ -97,6 +98,7 @@ def test_options_are_differentiable(reduction, inputs):
     assert_same(slopes(fused), slopes(unfused), rtol=1e-4)
 
 
+@pytest.mark.structural
 @pytest.mark.slow
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_second_derivatives(reduction, inputs):
@@ -183,6 +185,7 @@ def test_one_token_or_none(shape, inputs):
     assert_same(everything(fused)(*arguments), expected)
 
 
+@pytest.mark.structural
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("mapped", [0, 1, 3])

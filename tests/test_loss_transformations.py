@@ -14,6 +14,7 @@ from tests.losses import EVERY_OPTION, assert_same, summed
 from tests.operations import needs_devices, uses_cpu_kernel
 from tests.sharding import largest_message, mesh
 
+pytestmark = pytest.mark.structural
 ROWS, CLASSES = 8, 256
 
 

@@ -95,6 +95,7 @@ def by_state(name, x, where):
     return state.logsumexp() if name == "logsumexp" else state.normalize(x, where=where)
 
 
+@pytest.mark.structural
 @pytest.mark.quick(1)
 @each_online
 @pytest.mark.parametrize("form", ["scan", "state"])

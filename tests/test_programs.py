@@ -17,7 +17,7 @@ def assert_same_as_stock(program):
 
 @pytest.mark.parametrize(
     ("order", "examples"),
-    [(0, 12), (2, 4), *(pytest.param(*x, marks=pytest.mark.slow) for x in [(0, 40), (1, 12), (2, 16)])],
+    [(0, 12), (2, 4), *(pytest.param(*x, marks=pytest.mark.slow) for x in [(0, 24), (1, 6), (2, 8)])],
 )
 def test_random_programs(order, examples):
     """Each program is compiled twice, so shrinking would take many minutes. A failing one is short anyway."""

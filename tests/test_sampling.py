@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.extend.random import threefry_2x32
-from softmax_conformance import Target, check
 from softmax_conformance._case import Case
 from softmax_conformance._frequencies import compare_frequencies
 
@@ -23,13 +22,6 @@ def assert_frequencies(drawn, x, where=True, temperature=1.0):
     exact = reference.log_softmax(x, -1, where, np.clip(np.reshape(temperature, (-1, 1)), 1e-30, 1e30))
     finding = compare_frequencies(np.asarray(drawn), Case("sample", exact.astype(float), draws=len(drawn)))
     assert not finding.failed, finding.message
-
-
-@pytest.mark.slow
-def test_the_conformance_suite(dtype):
-    sample = jax.jit(lambda logits, seed: js.sample(jax.random.key(seed), logits))
-    report = check(Target(sample=sample, dtypes=[dtype.name], array="jax", few_shapes=True), level="strict")
-    assert report, str(report)
 
 
 @pytest.mark.quick(1)

@@ -11,6 +11,7 @@ import jaxsoftmax as js
 from tests.operations import needs_devices, uses_cpu_kernel
 from tests.sharding import largest_message, mesh
 
+pytestmark = pytest.mark.structural
 KEY = jax.random.key(0)
 ROWS, LENGTH = 8, 200
 

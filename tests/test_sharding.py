@@ -11,7 +11,7 @@ from tests.operations import compiled_text, each_name, needs_devices, ours, scal
 from tests.sharding import largest_message, mesh
 from tests.test_transformations import assert_same, each_function, value_and_gradient
 
-pytestmark = needs_devices
+pytestmark = [needs_devices, pytest.mark.structural]
 ROWS, LENGTH = 8, 512
 
 

@@ -12,6 +12,7 @@ import jaxsoftmax as js
 from tests import reference
 from tests.operations import each_name, ours, scalar_loss, stock
 
+pytestmark = pytest.mark.structural
 FUNCTIONS = {
     "softmax": lambda x, keep: js.softmax(x, where=keep, temperature=0.5),
     "log_softmax": lambda x, keep: js.log_softmax(x, where=keep),

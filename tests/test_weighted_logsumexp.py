@@ -75,6 +75,7 @@ def test_complex_input_agrees_with_scipy(return_sign, rng):
         np.testing.assert_allclose(np.array(actual), np.array(expected), atol=2e-4)
 
 
+@pytest.mark.structural
 @pytest.mark.slow
 @pytest.mark.parametrize("imaginary", [0, 1j])
 def test_derivatives(imaginary, rng):

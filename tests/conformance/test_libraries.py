@@ -37,17 +37,16 @@ def test_jaxsoftmax_is_strict_where_it_chooses_the_back_end(op):
     assert check("jaxsoftmax", op=op, level="strict", examples=30, timeout=PATIENT)
 
 
-@pytest.mark.oldest
 @pytest.mark.parametrize(
     ("library", "dtype"),
     [
         ("python", "float64"),
         ("numpy", "float16"),
         ("scipy", "float16"),
-        ("jax", "float16"),
-        ("tensorflow", "float16"),
+        pytest.param("jax", "float16", marks=pytest.mark.oldest),
+        pytest.param("tensorflow", "float16", marks=pytest.mark.oldest),
         ("keras", "bfloat16"),
-        ("torch", "float16"),
+        pytest.param("torch", "float16", marks=pytest.mark.oldest),
     ],
 )
 def test_a_library_conforms_apart_from_its_listed_faults(library, dtype):
