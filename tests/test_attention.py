@@ -69,7 +69,6 @@ def test_masks_by_position(options, attention, rng):
     assert_close(run(attention, *arrays, **options), expected(*arrays, **options))
 
 
-@pytest.mark.structural
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("shape", [(2, 4, 70, 290), (70, 290), (4, 1, 290), (2, 1, 70, 1), (2, 1, 1, 290)])
 def test_bias_and_mask_broadcast(shape, attention, rng):
