@@ -32,9 +32,9 @@ def test_jaxsoftmax_is_strict(implementation, dtype):
     assert {result.op for result in report.results} == set(ROW_OPS)
 
 
-@pytest.mark.parametrize("op", ["online", "sample"])
-def test_jaxsoftmax_is_strict_where_it_chooses_the_back_end(op):
-    assert check("jaxsoftmax", op=op, level="strict", examples=30, timeout=PATIENT)
+@pytest.mark.parametrize(("op", "examples"), [("online", 30), ("sample", 100)])
+def test_jaxsoftmax_is_strict_where_it_chooses_the_back_end(op, examples):
+    assert check("jaxsoftmax", op=op, level="strict", examples=examples, timeout=PATIENT)
 
 
 @pytest.mark.parametrize(
