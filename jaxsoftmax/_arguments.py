@@ -108,11 +108,10 @@ class Arguments:
 
     def broadcasts_to(self, argument: str, x: Array, shape: tuple[int, ...], meaning: str) -> Array:
         """`x` with the rank of `shape`, which it must not enlarge."""
-        own = (1,) * (len(shape) - x.ndim) + x.shape
-        if len(own) > len(shape) or any(a not in (1, b) for a, b in zip(own, shape, strict=True)):
+        if not fits(x.shape, shape):
             problem = f"has shape {x.shape}, which does not broadcast to {meaning}, {shape}"
             raise self.invalid(argument, problem)
-        return x.reshape(own)
+        return x.reshape((1,) * (len(shape) - x.ndim) + x.shape)
 
     def rows(
         self,
@@ -143,9 +142,7 @@ class Arguments:
         given = value.shape
         if value.ndim == len(shape) and math.prod(given[axis] for axis in rows.axes) == 1:
             value = value.squeeze(rows.axes)
-        if value.ndim > len(batch) or any(
-            a not in (1, b) for a, b in zip(value.shape[::-1], batch[::-1], strict=False)
-        ):
+        if not fits(value.shape, batch):
             raise self.invalid(argument, f"has shape {given}, but needs one value per row: shape {batch}")
         return jnp.expand_dims(jnp.expand_dims(value, range(len(batch) - value.ndim)), rows.axes)
 
@@ -166,6 +163,11 @@ class Arguments:
             temperature = self.floats("temperature", temperature).astype(working_dtype(x.dtype))
             temperature = self.per_row("temperature", temperature, x.shape, rows)
         return rows, Logits(x, where, temperature)
+
+
+def fits(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Whether `own` broadcasts to `shape` without enlarging it."""
+    return len(own) <= len(shape) and all(a in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False))
 
 
 def without_axes(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:

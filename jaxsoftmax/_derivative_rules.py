@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax._src.core import Primitive  # `jax.extend` has it too, but imports Pallas, which takes 30 ms.
+from jax.custom_derivatives import zero_from_primal
 from jax.experimental import jet
 from jax.interpreters import ad, batching, mlir
 
@@ -46,6 +47,11 @@ def with_jvp(function: Callable[..., Any], jvp: Jvp) -> Callable[..., Any]:
 def with_derivative(function: Callable[..., Any], derivative: Callable[..., Any]) -> Callable[..., Any]:
     """`with_jvp`, for a `derivative` that returns only the tangent."""
     return with_jvp(function, lambda static, result, *rest: (result, derivative(static, result, *rest)))
+
+
+def with_zeros(operands: Any, tangents: Any) -> Any:
+    """A `Jvp`'s tangents as `jax.jvp` takes them: with zeros in place of None."""
+    return jax.tree.map(lambda x, t: zero_from_primal(x) if t is None else t, operands, tangents)
 
 
 def refined(rough: Array, exact: Array) -> Array:

@@ -122,12 +122,11 @@ def _abstract_eval(*types: ShapedArray, call: _Call) -> list[ShapedArray]:
 
 
 def _lower(program: lowering.Program, *flat: Array, call: _Call) -> list[Array]:
-    if any(0 in x.shape for x in flat):  # Only `vmap` makes an empty batch here.
-        return call.run_plainly(_CPU_BLOCK_SCORES, *flat)
     if program.platform != "cpu":
         return call.run_plainly(_ACCELERATOR_BLOCK_SCORES, *flat)
     plain = functools.partial(call.run_plainly, _CPU_BLOCK_SCORES)
-    if program.obstacle or call.implementation == "xla" or call.step == "tangent":
+    is_empty = any(0 in x.shape for x in flat)  # Only `vmap` makes an empty batch here.
+    if is_empty or program.obstacle or call.implementation == "xla" or call.step == "tangent":
         return plain(*flat)
 
     def on_device(*flat: Array) -> list[Array]:

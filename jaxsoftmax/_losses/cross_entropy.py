@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsoftmax._arguments import ArrayInput, Axis, AxisName, without_axes
+from jaxsoftmax._arguments import ArrayInput, Axis, AxisName, fits, without_axes
 from jaxsoftmax._losses.arguments import LossArguments
 from jaxsoftmax._losses.cross_entropy_formulas import Indices, Labels, Options, cross_entropy_rows
 from jaxsoftmax._rows import Implementation, Rows, inlined_jit, working_dtype
@@ -94,11 +94,11 @@ def _compiled(
 def _placed_mask(where: Array, shape: tuple[int, ...], axes: tuple[int, ...]) -> Array:
     """A mask of rows gets the classes' axes, as in optax. Any other is left to broadcast."""
     batch = without_axes(shape, axes)
-    if not _fits(where.shape, batch):
+    if not fits(where.shape, batch):
         return where
     of_rows = jnp.expand_dims(jnp.expand_dims(where, range(len(batch) - where.ndim)), axes)
     of_classes = (1,) * (len(shape) - where.ndim) + where.shape
-    if _fits(where.shape, shape) and of_classes != of_rows.shape:
+    if fits(where.shape, shape) and of_classes != of_rows.shape:
         leading = len(batch) - where.ndim
         given = [axis for axis in range(len(shape)) if axis not in axes][leading:]
         for_rows = ", ".join(":" if axis in given else "None" for axis in range(len(shape)))
@@ -109,11 +109,6 @@ def _placed_mask(where: Array, shape: tuple[int, ...], axes: tuple[int, ...]) ->
             f"write `where[{for_rows}]` for rows or `where[{for_classes}]` for classes",
         )
     return of_rows
-
-
-def _fits(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    """Whether it broadcasts to `shape`."""
-    return len(own) <= len(shape) and all(a in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False))
 
 
 def _soft_targets(labels: Array, shape: tuple[int, ...], rank: int, ignore_index: Array | None) -> Array:

@@ -6,10 +6,10 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values, zero_from_primal
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxsoftmax._arguments import ArrayInput, AxisName
-from jaxsoftmax._derivative_rules import attach_jvp, with_jvp
+from jaxsoftmax._derivative_rules import attach_jvp, with_jvp, with_zeros
 from jaxsoftmax._losses.arguments import LossArguments
 from jaxsoftmax._losses.cross_entropy_formulas import Options
 from jaxsoftmax._losses.linear_blocks import Batch, Layer, Plan
@@ -188,8 +188,7 @@ def _each_backward(plan: Plan, residuals: Any, cotangent: Any) -> tuple[None, Ba
 
 def _each_jvp(plan: Plan, _: Array, batch: Batch, tangent: Batch) -> tuple[Array, Array]:
     """Serves wherever JAX drops the `custom_vjp`, and differentiates its body."""
-    filled = jax.tree.map(lambda x, t: zero_from_primal(x) if t is None else t, batch, tangent)
-    return jax.jvp(functools.partial(_losses, plan), (batch,), (filled,))
+    return jax.jvp(functools.partial(_losses, plan), (batch,), (with_zeros(batch, tangent),))
 
 
 _attach_backward = jax.custom_vjp(

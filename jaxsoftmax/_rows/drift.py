@@ -36,9 +36,8 @@ def after_step(operation: str, inputs: Sequence[Drift], before: np.dtype, after:
     match operation:
         case "compare":
             return None if worst else worst
-        case "convert" if (
-            after.itemsize > before.itemsize
-        ):  # A narrow type's last bits are large in a wide one.
+        case "convert" if after.itemsize > before.itemsize:
+            # A narrow type's last bits are large in a wide one.
             return None if worst else worst
         case "convert":
             return max(worst, Drift.LAST_BITS)

@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.custom_derivatives import zero_from_primal
 from jax.typing import DTypeLike
 
 from jaxsoftmax._backends.interface import Formula, Row
-from jaxsoftmax._derivative_rules import with_jvp
+from jaxsoftmax._derivative_rules import with_jvp, with_zeros
 from jaxsoftmax._rows.derivatives import ScaledGradient, reduction_tangent
 from jaxsoftmax._rows.operations import Rows, working_dtype
 
@@ -87,9 +86,7 @@ def _jvp(static: tuple[Reduction, Rows], _: Array, operands: Any, tangents: Any)
         terms.append(reduction_tangent(reduction.gradients, rows.unfused, summarised, tangents, value.dtype))
     if jax.tree.leaves(tangents[known:]):
         rest = functools.partial(_value, static, *operands[:known])
-        filled = jax.tree.map(
-            lambda x, t: zero_from_primal(x) if t is None else t, operands[known:], tangents[known:]
-        )
+        filled = with_zeros(operands[known:], tangents[known:])
         terms.append(jax.jvp(rest, operands[known:], filled)[1])
     return value, functools.reduce(jnp.add, terms)
 

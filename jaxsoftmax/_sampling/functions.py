@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsoftmax._arguments import Arguments, ArrayInput, Axis, without_axes
+from jaxsoftmax._arguments import Arguments, ArrayInput, Axis, fits, without_axes
 from jaxsoftmax._rows import Logits, inlined_jit, working_dtype
 from jaxsoftmax._sampling.cut import MOST_CLASSES
 from jaxsoftmax._sampling.draws import Luck, draw
@@ -123,8 +123,7 @@ def _sample(axis: Axis, shape: tuple[int, ...] | None, key: Array, *arrays: Any)
     axes, logits, filters = _checked(check, axis, *arrays)
     batch = without_axes(logits.x.shape, axes)
     shape = batch if shape is None else shape
-    sizes = zip(batch[::-1], shape[::-1], strict=False)
-    if len(shape) < len(batch) or any(own not in (1, wanted) for own, wanted in sizes):
+    if not fits(batch, shape):
         raise check.invalid("shape", f"is {shape}, to which the rows' shape {batch} does not broadcast")
     if any(logits.x.shape[a] == 0 for a in axes):
         raise check.invalid("logits", f"has shape {logits.x.shape}, with no classes along axis {axis}")

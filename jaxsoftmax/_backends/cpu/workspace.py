@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from jaxsoftmax._backends.cpu import simd
+from jaxsoftmax._backends.cpu.layouts import round_up
 from jaxsoftmax._backends.cpu.simd import Value
 from jaxsoftmax._backends.cpu.target import CACHE_LINE
 
@@ -33,5 +34,5 @@ def buffer(size: int) -> Value:
     """Uninitialised bytes that last until the task returns, aligned to a cache line."""
     workspace = _current.get()
     memory = simd.offset(workspace.start, workspace.size)
-    workspace.size += size + -size % CACHE_LINE
+    workspace.size += round_up(size, CACHE_LINE)
     return memory
