@@ -23,7 +23,7 @@ from jax.experimental import topologies
 
 import jaxsoftmax as js
 from benchmarks.gpu_cases import GROUPS, Function, Input, with_cotangent
-from jaxsoftmax._backends.gpu import dispatch
+from jaxsoftmax._gpu import device
 
 _KIB = 1024
 _H100 = {
@@ -77,7 +77,7 @@ def _sharding() -> jax.sharding.Sharding:
 
 def _compiled(function: Function, *inputs: Input, **options: Any) -> str:
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_sharding()) for x in inputs]
-    with mock.patch.object(dispatch, "on_hopper", lambda: True):
+    with mock.patch.object(device, "on_hopper", lambda: True):
         return jax.jit(function).lower(*types).compile(options).as_text() or ""
 
 

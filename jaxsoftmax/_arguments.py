@@ -4,28 +4,39 @@ import dataclasses
 import math
 import operator
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsoftmax._rows import Implementation, Logits, Rows, working_dtype
+from jaxsoftmax._core.op import AxisNames, Implementation
+from jaxsoftmax._rows import Logits, Rows, working_dtype
 
 Axis = int | Sequence[int] | None
 AxisName = Hashable | Sequence[Hashable]
 ArrayInput = jax.typing.ArrayLike | Sequence[Any]
 
+T = TypeVar("T")
+
 NUMBERS = (float, int, np.floating, np.integer)
+
+
+class RowOptions(NamedTuple):
+    """The static options that make `Rows`, once the input's rank is known."""
+
+    axis: int | tuple[int, ...] | None
+    axis_name: AxisNames = ()
+    implementation: Implementation = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Arguments:
     """The checks for one public function, whose name goes into every message.
 
-    `array`, `axis`, `axis_name` and `temperature` run on every call, to make values that `jax.jit`
-    accepts. The others run inside it, once for each shape.
+    Those down to `count` run on every call, to make values that `jax.jit` accepts.
+    The others run inside it, once for each shape.
     """
 
     function: str
@@ -53,10 +64,18 @@ class Arguments:
             problem = f"must be an int, a sequence of ints or None, got {axis!r}"
             raise self.invalid("axis", problem, TypeError) from None
 
-    def axis_name(self, names: AxisName) -> tuple[Hashable, ...]:
+    def axis_name(self, names: AxisName) -> AxisNames:
         return () if names is None else tuple(names) if isinstance(names, tuple | list) else (names,)
 
-    def temperature(self, value: Any) -> Any:
+    def implementation(self, value: Implementation) -> Implementation:
+        if value is not None and not (isinstance(value, str) and value in ("xla", "kernel")):
+            raise self.invalid("implementation", f"must be None, 'xla' or 'kernel', got {value!r}")
+        return value
+
+    def row_options(self, axis: Axis, axis_name: AxisName, implementation: Implementation) -> RowOptions:
+        return RowOptions(self.axis(axis), self.axis_name(axis_name), self.implementation(implementation))
+
+    def temperature(self, value: object) -> Any:
         """The temperature, or None for the usual 1, which then costs nothing."""
         if not isinstance(value, NUMBERS):
             return self.array("temperature", value)
@@ -64,7 +83,7 @@ class Arguments:
             raise self.invalid("temperature", f"must be zero or positive, got {value}")
         return None if value == 1 else float(value)
 
-    def count(self, argument: str, value: Any, least: int = 1) -> int:
+    def count(self, argument: str, value: object, least: int = 1) -> int:
         try:
             number = _index(value)
         except TypeError:
@@ -73,7 +92,7 @@ class Arguments:
             raise self.invalid(argument, f"must be at least {least}, got {value}")
         return number
 
-    def floats(self, argument: str, x: Any) -> Array:
+    def floats(self, argument: str, x: jax.typing.ArrayLike) -> Array:
         """`x` as a real floating-point array. Integers and booleans become the default float."""
         x = jnp.asarray(x)
         if jnp.issubdtype(x.dtype, jnp.floating):
@@ -113,15 +132,8 @@ class Arguments:
             raise self.invalid(argument, problem)
         return x.reshape((1,) * (len(shape) - x.ndim) + x.shape)
 
-    def rows(
-        self,
-        ndim: int,
-        axis: Axis,
-        axis_name: tuple[Hashable, ...] = (),
-        implementation: Implementation = None,
-    ) -> Rows:
-        if implementation not in (None, "xla", "kernel"):
-            raise self.invalid("implementation", f"must be None, 'xla' or 'kernel', got {implementation!r}")
+    def rows(self, ndim: int, options: RowOptions) -> Rows:
+        axis, axis_name, implementation = options
         for name in axis_name:
             try:
                 jax.lax.axis_size(name)
@@ -150,15 +162,13 @@ class Arguments:
         self,
         argument: str,
         x: Array,
-        axis: Axis,
+        options: RowOptions,
         where: Array | None,
         temperature: Array | None = None,
-        axis_name: tuple[Hashable, ...] = (),
-        implementation: Implementation = None,
     ) -> tuple[Rows, Logits]:
         where = None if where is None else self.booleans("where", where)
         x, where = self.align(**{argument: self.floats(argument, x), "where": where})
-        rows = self.rows(x.ndim, axis, axis_name, implementation)
+        rows = self.rows(x.ndim, options)
         if temperature is not None:
             temperature = self.floats("temperature", temperature).astype(working_dtype(x.dtype))
             temperature = self.per_row("temperature", temperature, x.shape, rows)
@@ -170,7 +180,7 @@ def fits(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     return len(own) <= len(shape) and all(a in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False))
 
 
-def without_axes(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:
+def without_axes(shape: tuple[T, ...], axes: tuple[int, ...]) -> tuple[T, ...]:
     return tuple(size for axis, size in enumerate(shape) if axis not in axes)
 
 

@@ -6,18 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsoftmax._arguments import Arguments, ArrayInput, Axis, AxisName
+from jaxsoftmax._arguments import Arguments, ArrayInput, Axis, AxisName, RowOptions
+from jaxsoftmax._core.derivatives import with_derivative
+from jaxsoftmax._core.dims import Tree
+from jaxsoftmax._core.entry import inlined_jit
+from jaxsoftmax._core.op import Implementation
 from jaxsoftmax._rows import (
     Distribution,
     Gradient,
-    Implementation,
     Logits,
     Row,
     Rows,
-    inlined_jit,
     nan_where,
     reduction_tangent,
-    with_derivative,
     working_dtype,
 )
 from jaxsoftmax._weighted_logsumexp import weighted_logsumexp
@@ -83,32 +84,27 @@ def logsumexp(
         Array(2.0611537e-09, dtype=float32)
     """
     check = _CHECK
-    options = (
-        check.axis(axis),
-        bool(keepdims),
-        bool(return_sign),
-        check.axis_name(axis_name),
-        implementation,
-    )
+    arrays = check.array("a", a), check.optional_array("b", b), check.optional_array("where", where)
     return _compiled(
-        options, check.array("a", a), check.optional_array("b", b), check.optional_array("where", where)
+        check.row_options(axis, axis_name, implementation), bool(keepdims), bool(return_sign), *arrays
     )
 
 
-@inlined_jit(static_argnums=0)
-def _compiled(options: tuple[Any, ...], a: Array, b: Array | None, where: Array | None) -> Any:
-    axis, keepdims, return_sign, axis_name, implementation = options
+@inlined_jit(static_argnums=(0, 1, 2))
+def _compiled(
+    options: RowOptions, keepdims: bool, return_sign: bool, a: Array, b: Array | None, where: Array | None
+) -> Array | tuple[Array, Array]:
     if b is None and not jnp.iscomplexobj(a):
-        rows, logits = _CHECK.logits("a", a, axis, where, None, axis_name, implementation)
+        rows, logits = _CHECK.logits("a", a, options, where)
         value = logsumexp_rows(rows, logits)
-        result: Any = value
+        result: Array | tuple[Array, Array] = value
         if return_sign:
             result = value, nan_where(jnp.isnan(value), (value != -jnp.inf).astype(value.dtype))
     else:
         a, b = _promote(a, b)
         where = None if where is None else _CHECK.booleans("where", where)
         a, b, where = _CHECK.align(a=a, b=b, where=where)
-        rows = _CHECK.rows(a.ndim, axis, axis_name, implementation)
+        rows = _CHECK.rows(a.ndim, options)
         result = weighted_logsumexp(rows, a, b, where, return_sign)
     return result if keepdims else jax.tree.map(lambda x: x.squeeze(rows.axes), result)
 
@@ -130,7 +126,7 @@ def _logsumexp_gradient(row: Row, logits: Logits) -> Gradient:
     return Gradient(p.probabilities, p.live(p.total))
 
 
-def logsumexp_derivative(rows: Rows, result: Array, operands: Any, tangents: Any) -> Array:
+def logsumexp_derivative(rows: Rows, result: Array, operands: Tree, tangents: Tree) -> Array:
     return reduction_tangent([_logsumexp_gradient], rows, operands, tangents, result.dtype)
 
 

@@ -3,17 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxsoftmax._arguments import Arguments, ArrayInput, Axis, without_axes
-from jaxsoftmax._backends.interface import Formula
-from jaxsoftmax._backends.xla import broadcast, corrected_exp
-from jaxsoftmax._derivative_rules import attach_jvp
+from jaxsoftmax._arguments import Arguments, ArrayInput, Axis, RowOptions, without_axes
+from jaxsoftmax._core.derivatives import attach_jvp, refined
+from jaxsoftmax._core.dims import Tree
+from jaxsoftmax._core.entry import inlined_jit
+from jaxsoftmax._core.op import Implementation
 from jaxsoftmax._rows import (
     Distribution,
     Gradient,
@@ -22,12 +22,12 @@ from jaxsoftmax._rows import (
     Rows,
     exact_sum,
     finite,
-    inlined_jit,
     nan_where,
     reduction_tangent,
-    refined,
     working_dtype,
 )
+from jaxsoftmax._rows.call import Formula
+from jaxsoftmax._rows.reference import broadcast, corrected_exp
 
 _EMPTY, _OF, _UPDATE, _MERGE, _NORMALIZE = (
     Arguments(f"OnlineState.{name}") for name in ("empty", "of", "update", "merge", "normalize")
@@ -78,13 +78,27 @@ class OnlineState:
         return cls(zeros - jnp.inf, zeros, zeros, zeros + 1, zeros + 1)
 
     @classmethod
-    def of(cls, chunk: ArrayInput, axis: Axis = -1, where: ArrayInput | None = None) -> "OnlineState":
-        """The state after one chunk. `axis` and `where` are as in `softmax`."""
-        return _update(_OF, None, chunk, axis, where)
+    def of(
+        cls,
+        chunk: ArrayInput,
+        axis: Axis = -1,
+        where: ArrayInput | None = None,
+        *,
+        implementation: Implementation = None,
+    ) -> "OnlineState":
+        """The state after one chunk. The other arguments are as in `softmax`."""
+        return _update(_OF, None, chunk, axis, where, implementation)
 
-    def update(self, chunk: ArrayInput, axis: Axis = -1, where: ArrayInput | None = None) -> "OnlineState":
+    def update(
+        self,
+        chunk: ArrayInput,
+        axis: Axis = -1,
+        where: ArrayInput | None = None,
+        *,
+        implementation: Implementation = None,
+    ) -> "OnlineState":
         """The state after one more chunk."""
-        return _update(_UPDATE, self, chunk, axis, where)
+        return _update(_UPDATE, self, chunk, axis, where, implementation)
 
     def merge(self, other: "OnlineState") -> "OnlineState":
         """The state of both states' chunks together. The order matters only to rounding."""
@@ -96,11 +110,21 @@ class OnlineState:
         """`log(sum(exp(x)))` over all chunks so far, in float32 or wider."""
         return _logsumexp(self)
 
-    def normalize(self, chunk: ArrayInput, axis: Axis = -1, where: ArrayInput | None = None) -> Array:
+    def normalize(
+        self,
+        chunk: ArrayInput,
+        axis: Axis = -1,
+        where: ArrayInput | None = None,
+        *,
+        implementation: Implementation = None,
+    ) -> Array:
         """The chunk's share of the whole softmax. The state must already have seen the chunk."""
         check = _NORMALIZE
         return _normalize(
-            check.axis(axis), self, check.array("chunk", chunk), check.optional_array("where", where)
+            check.row_options(axis, None, implementation),
+            self,
+            check.array("chunk", chunk),
+            check.optional_array("where", where),
         )
 
 
@@ -150,7 +174,7 @@ def _peak_gradient(row: Row, logits: Logits, top: Array, rest: Array) -> Gradien
     return Gradient(weights, live & dominates)
 
 
-def _statistic_jvp(static: tuple[Rows, Formula], result: Array, operands: Any, tangents: Any) -> Any:
+def _statistic_jvp(static: tuple[Rows, Formula], result: Array, operands: Tree, tangents: Tree) -> Tree:
     rows, gradient = static
     return result, reduction_tangent([gradient], rows, operands, tangents, result.dtype)
 
@@ -178,17 +202,25 @@ def state_from(top: Array, rest: Array) -> OnlineState:
     return OnlineState(top, rest * _peak_weight(top), zeros, zeros + 1, zeros + 1)
 
 
-def _update(check: Arguments, state: OnlineState | None, chunk: Any, axis: Axis, where: Any) -> OnlineState:
-    chunk = check.array("chunk", chunk)
+def _update(
+    check: Arguments,
+    state: OnlineState | None,
+    chunk: ArrayInput,
+    axis: Axis,
+    where: ArrayInput | None,
+    implementation: Implementation,
+) -> OnlineState:
+    x = check.array("chunk", chunk)
     # Only a tracer has cotangents. Passed once, it would get their sum from `jit`.
-    twin = chunk if isinstance(chunk, jax.core.Tracer) else None
-    return _compiled_update(check, check.axis(axis), state, twin, chunk, check.optional_array("where", where))
+    twin = x if isinstance(x, jax.core.Tracer) else None
+    options = check.row_options(axis, None, implementation)
+    return _compiled_update(check, options, state, twin, x, check.optional_array("where", where))
 
 
 @inlined_jit(static_argnums=(0, 1))
 def _compiled_update(
     check: Arguments,
-    axis: Axis,
+    options: RowOptions,
     state: OnlineState | None,
     twin: Array | None,
     chunk: Array,
@@ -197,7 +229,7 @@ def _compiled_update(
     def checked(chunk: Array) -> tuple[Rows, Logits]:
         if state is not None and working_dtype(state.max.dtype, chunk.dtype) != working_dtype(chunk.dtype):
             chunk = check.floats("chunk", chunk).astype(state.max.dtype)
-        return check.logits("chunk", chunk, axis, where)
+        return check.logits("chunk", chunk, options, where)
 
     new = chunk_state(*checked(chunk), None if twin is None else checked(twin)[1])
     return new if state is None else _merge(check, "chunk", state, new)
@@ -243,7 +275,7 @@ def _joint_rows(
         raise check.invalid(argument, f"has rows of shape {other}, but the state has shape {own}") from None
 
 
-@jax.jit
+@inlined_jit()
 def _logsumexp(state: OnlineState) -> Array:
     top = lax.stop_gradient(state.max)
     value = jnp.log1p(_relative_rest(state)) + jnp.log(state._peak)
@@ -278,8 +310,8 @@ def chunk_share(rows: Rows, state: OnlineState, logits: Logits) -> Array:
 
 
 @inlined_jit(static_argnums=0)
-def _normalize(axis: Axis, state: OnlineState, chunk: Array, where: Array | None) -> Array:
-    rows, logits = _NORMALIZE.logits("chunk", chunk, axis, where)
+def _normalize(options: RowOptions, state: OnlineState, chunk: Array, where: Array | None) -> Array:
+    rows, logits = _NORMALIZE.logits("chunk", chunk, options, where)
     shape = without_axes(logits.x.shape, rows.axes)
     if _joint_rows(_NORMALIZE, "chunk", state.max.shape, shape) != shape:
         raise _NORMALIZE.invalid(

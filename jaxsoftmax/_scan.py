@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsoftmax._arguments import Arguments, ArrayInput, Axis
+from jaxsoftmax._arguments import Arguments, ArrayInput, Axis, RowOptions
+from jaxsoftmax._core.derivatives import with_derivative
+from jaxsoftmax._core.entry import inlined_jit
+from jaxsoftmax._core.op import Implementation
 from jaxsoftmax._logsumexp import logsumexp_derivative, logsumexp_rows
 from jaxsoftmax._online import OnlineState, chunk_share, chunk_state
-from jaxsoftmax._rows import Logits, Rows, inlined_jit, with_derivative
+from jaxsoftmax._rows import Logits, Rows
 from jaxsoftmax._softmax import softmax_derivative, softmax_rows
 
 _ONLINE_SOFTMAX, _ONLINE_LOGSUMEXP = map(Arguments, ("online_softmax", "online_logsumexp"))
@@ -23,7 +26,12 @@ _SHORTEST_BLOCK = 2**15  # Cutting shorter rows would cost more than it saves.
 
 
 def online_softmax(
-    x: ArrayInput, axis: Axis = -1, where: ArrayInput | None = None, *, block_size: int | None = None
+    x: ArrayInput,
+    axis: Axis = -1,
+    where: ArrayInput | None = None,
+    *,
+    block_size: int | None = None,
+    implementation: Implementation = None,
 ) -> Array:
     """`softmax`, with the normaliser found by a scan that sees one block of each row at a time.
 
@@ -32,16 +40,22 @@ def online_softmax(
         axis: The axis, or axes, that form a row. Of several, the longest is cut into blocks.
         where: True for the entries to keep.
         block_size: How many entries along the axis make a block. It need not divide the row.
+        implementation: "xla" for plain JAX, "kernel" for this platform's kernel, None for the faster.
 
     Examples:
         >>> online_softmax([1000.0, 0.0, 1000.0], block_size=2)
         Array([0.5, 0. , 0.5], dtype=float32)
     """
-    return _call(_ONLINE_SOFTMAX, _softmax, x, axis, where, block_size)
+    return _call(_ONLINE_SOFTMAX, _softmax, x, axis, where, block_size, implementation)
 
 
 def online_logsumexp(
-    x: ArrayInput, axis: Axis = -1, where: ArrayInput | None = None, *, block_size: int | None = None
+    x: ArrayInput,
+    axis: Axis = -1,
+    where: ArrayInput | None = None,
+    *,
+    block_size: int | None = None,
+    implementation: Implementation = None,
 ) -> Array:
     """`logsumexp` by a scan, with scratch memory for one block. The arguments are `online_softmax`'s.
 
@@ -49,26 +63,34 @@ def online_logsumexp(
         >>> online_logsumexp([1000.0, 0.0, 0.0], block_size=2)
         Array(1000., dtype=float32)
     """
-    return _call(_ONLINE_LOGSUMEXP, _logsumexp, x, axis, where, block_size)
+    return _call(_ONLINE_LOGSUMEXP, _logsumexp, x, axis, where, block_size, implementation)
 
 
 def _call(
-    check: Arguments, operation: Callable[..., Array], x: Any, axis: Axis, where: Any, block_size: Any
+    check: Arguments,
+    operation: Callable[["_Blocking", Logits], Array],
+    x: ArrayInput,
+    axis: Axis,
+    where: ArrayInput | None,
+    block_size: int | None,
+    implementation: Implementation,
 ) -> Array:
-    options = (
-        check,
-        operation,
-        check.axis(axis),
-        None if block_size is None else check.count("block_size", block_size),
-    )
-    return _compiled(options, check.array("x", x), check.optional_array("where", where))
+    size = None if block_size is None else check.count("block_size", block_size)
+    arrays = check.array("x", x), check.optional_array("where", where)
+    return _compiled(check, operation, check.row_options(axis, None, implementation), size, *arrays)
 
 
-@inlined_jit(static_argnums=0)
-def _compiled(options: tuple[Any, ...], x: Array, where: Array | None) -> Array:
-    check, operation, axis, block_size = options
-    rows, logits = check.logits("x", x, axis, where)
-    return operation(rows, _blocks(rows, block_size, logits), logits)
+@inlined_jit(static_argnums=(0, 1, 2, 3))
+def _compiled(
+    check: Arguments,
+    operation: Callable[["_Blocking", Logits], Array],
+    options: RowOptions,
+    block_size: int | None,
+    x: Array,
+    where: Array | None,
+) -> Array:
+    rows, logits = check.logits("x", x, options, where)
+    return operation(_Blocking(rows, block_size), logits)
 
 
 class _Blocks(NamedTuple):
@@ -77,18 +99,36 @@ class _Blocks(NamedTuple):
     size: int
 
 
-def _blocks(rows: Rows, block_size: int | None, logits: Logits) -> _Blocks | None:
-    """How rows are cut, or None if they make one block."""
-    x = jax.typeof(logits.x)
-    # Blocks cannot be cut from an axis of unknown length, or one that is split over devices.
-    divisible = [a for a in rows.axes if isinstance(x.shape[a], int) and x.sharding.spec[a] is None]
-    if not divisible:
-        return None
-    axis = max(divisible, key=lambda a: x.shape[a])
-    across = math.prod(size for a, size in enumerate(x.shape) if a != axis and isinstance(size, int))
-    elements = _CPU_BLOCK if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK
-    size = block_size or max(elements // max(across, 1), _SHORTEST_BLOCK)
-    return _Blocks(rows, axis, size) if x.shape[axis] > size else None
+class _Blocking(NamedTuple):
+    rows: Rows
+    block_size: int | None
+
+    def apply(
+        self,
+        whole: Callable[[Rows, Logits], Array],
+        scanned: Callable[[_Blocks, Logits], Array],
+        logits: Logits,
+    ) -> Array:
+        """`scanned`, or `whole` where the rows make one block."""
+
+        def with_blocks(blocks: _Blocks | None) -> Callable[[], Array]:
+            return lambda: whole(self.rows, logits) if blocks is None else scanned(blocks, logits)
+
+        on_cpu, elsewhere = (self._blocks(entries, logits) for entries in (_CPU_BLOCK, _ACCELERATOR_BLOCK))
+        if on_cpu == elsewhere:
+            return with_blocks(on_cpu)()
+        return lax.platform_dependent(cpu=with_blocks(on_cpu), default=with_blocks(elsewhere))
+
+    def _blocks(self, entries: int, logits: Logits) -> _Blocks | None:
+        x = jax.typeof(logits.x)
+        # Blocks cannot be cut from an axis of unknown length, or one that is split over devices.
+        divisible = [a for a in self.rows.axes if isinstance(x.shape[a], int) and x.sharding.spec[a] is None]
+        if not divisible:
+            return None
+        axis = max(divisible, key=lambda a: x.shape[a])
+        across = math.prod(size for a, size in enumerate(x.shape) if a != axis and isinstance(size, int))
+        size = self.block_size or max(entries // max(across, 1), _SHORTEST_BLOCK)
+        return _Blocks(self.rows, axis, size) if x.shape[axis] > size else None
 
 
 def _scan_state(blocks: _Blocks, logits: Logits) -> OnlineState:
@@ -113,25 +153,24 @@ def _scan_state(blocks: _Blocks, logits: Logits) -> OnlineState:
     return state
 
 
-def _softmax(rows: Rows, blocks: _Blocks | None, logits: Logits) -> Array:
-    return softmax_rows(rows, logits) if blocks is None else _scanned_softmax(blocks, logits)
-
-
-def _logsumexp(rows: Rows, blocks: _Blocks | None, logits: Logits) -> Array:
-    kept_axes = logsumexp_rows(rows, logits) if blocks is None else _scanned_logsumexp(blocks, logits)
-    return kept_axes.squeeze(rows.axes)
-
-
-def _softmax_value(blocks: _Blocks, logits: Logits) -> Array:
+def _scanned_softmax(blocks: _Blocks, logits: Logits) -> Array:
     return chunk_share(blocks.rows, _scan_state(blocks, logits), logits)
 
 
-def _logsumexp_value(blocks: _Blocks, logits: Logits) -> Array:
+def _scanned_logsumexp(blocks: _Blocks, logits: Logits) -> Array:
     return jnp.expand_dims(_scan_state(blocks, logits).logsumexp(), blocks.rows.axes).astype(logits.x.dtype)
 
 
 # The derivatives are those of the one-shot functions, so the scan stores nothing for them.
-_scanned_softmax = with_derivative(_softmax_value, lambda blocks, *xs: softmax_derivative(blocks.rows, *xs))
-_scanned_logsumexp = with_derivative(
-    _logsumexp_value, lambda blocks, *xs: logsumexp_derivative(blocks.rows, *xs)
+_softmax = with_derivative(
+    lambda blocking, logits: blocking.apply(softmax_rows, _scanned_softmax, logits),
+    lambda blocking, *others: softmax_derivative(blocking.rows, *others),
 )
+_logsumexp_with_axes = with_derivative(
+    lambda blocking, logits: blocking.apply(logsumexp_rows, _scanned_logsumexp, logits),
+    lambda blocking, *others: logsumexp_derivative(blocking.rows, *others),
+)
+
+
+def _logsumexp(blocking: _Blocking, logits: Logits) -> Array:
+    return _logsumexp_with_axes(blocking, logits).squeeze(blocking.rows.axes)

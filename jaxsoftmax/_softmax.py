@@ -1,23 +1,16 @@
 """Softmax, log-softmax and their derivatives."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxsoftmax._arguments import Arguments, ArrayInput, Axis, AxisName
-from jaxsoftmax._rows import (
-    Distribution,
-    Implementation,
-    Logits,
-    Row,
-    Rows,
-    inlined_jit,
-    with_derivative,
-    working_dtype,
-)
+from jaxsoftmax._arguments import Arguments, ArrayInput, Axis, AxisName, RowOptions
+from jaxsoftmax._core.derivatives import with_derivative
+from jaxsoftmax._core.entry import inlined_jit
+from jaxsoftmax._core.op import Implementation
+from jaxsoftmax._rows import Distribution, Logits, Row, Rows, working_dtype
 from jaxsoftmax._rows.distribution import finite, inverse_temperature, nan_where
 
 _SOFTMAX, _LOG_SOFTMAX, _MASKED_SOFTMAX = map(Arguments, ("softmax", "log_softmax", "masked_softmax"))
@@ -75,7 +68,12 @@ def log_softmax(
 
 
 def masked_softmax(
-    x: ArrayInput, mask: ArrayInput, axis: Axis = -1, *, temperature: ArrayInput = 1.0
+    x: ArrayInput,
+    mask: ArrayInput,
+    axis: Axis = -1,
+    *,
+    temperature: ArrayInput = 1.0,
+    implementation: Implementation = None,
 ) -> Array:
     """`softmax` over the entries that `mask` keeps.
 
@@ -85,6 +83,7 @@ def masked_softmax(
             negative or NaN entry means an additive mask was passed by mistake, and makes its row NaN.
         axis: The axis, or axes, that form a row.
         temperature: A number, or one per row.
+        implementation: "xla" for plain JAX, "kernel" for this platform's kernel, None for the faster.
 
     Examples:
         >>> masked_softmax([1.0, 1.0, float("nan")], [1, 1, 0])
@@ -92,39 +91,45 @@ def masked_softmax(
     """
     check = _MASKED_SOFTMAX
     x, mask = check.array("x", x), check.array("mask", mask)
-    return _masked_softmax(x, mask, check.temperature(temperature), check.axis(axis))
+    return _masked_softmax(
+        x, mask, check.temperature(temperature), check.row_options(axis, None, implementation)
+    )
 
 
 def _call(
     check: Arguments,
     operation: Callable[[Rows, Logits], Array],
-    x: Any,
+    x: ArrayInput,
     axis: Axis,
-    where: Any,
-    temperature: Any,
+    where: ArrayInput | None,
+    temperature: ArrayInput,
     axis_name: AxisName,
     implementation: Implementation,
 ) -> Array:
-    options = (check, operation, check.axis(axis), check.axis_name(axis_name), implementation)
-    return _compiled(
-        options, check.array("x", x), check.optional_array("where", where), check.temperature(temperature)
-    )
+    arrays = check.array("x", x), check.optional_array("where", where), check.temperature(temperature)
+    return _compiled(check, operation, check.row_options(axis, axis_name, implementation), *arrays)
 
 
-@inlined_jit(static_argnums=0)
-def _compiled(options: tuple[Any, ...], x: Array, where: Array | None, temperature: Array | None) -> Array:
-    check, operation, axis, axis_name, implementation = options
-    return operation(*check.logits("x", x, axis, where, temperature, axis_name, implementation))
+@inlined_jit(static_argnums=(0, 1, 2))
+def _compiled(
+    check: Arguments,
+    operation: Callable[[Rows, Logits], Array],
+    options: RowOptions,
+    x: Array,
+    where: Array | None,
+    temperature: Array | None,
+) -> Array:
+    return operation(*check.logits("x", x, options, where, temperature))
 
 
 @inlined_jit(static_argnums=3)
-def _masked_softmax(x: Array, mask: Array, temperature: Array | None, axis: Axis) -> Array:
+def _masked_softmax(x: Array, mask: Array, temperature: Array | None, options: RowOptions) -> Array:
     check = _MASKED_SOFTMAX
     x, mask = check.align(x=check.floats("x", x), mask=jnp.asarray(mask))
     if mask.dtype == jnp.bool_:
-        return softmax_rows(*check.logits("x", x, axis, mask, temperature))
+        return softmax_rows(*check.logits("x", x, options, mask, temperature))
     mask = check.floats("mask", mask)
-    rows, logits = check.logits("x", x, axis, None, temperature)
+    rows, logits = check.logits("x", x, options, None, temperature)
     # A row whose mask is invalid keeps everything, at a temperature of NaN.
     invalid = ~jnp.all(mask >= 0, rows.axes, keepdims=True)
     given = jnp.ones((), working_dtype(x.dtype)) if logits.temperature is None else logits.temperature
@@ -213,7 +218,7 @@ def _log_softmax_derivative(rows: Rows, y: Array, operands: tuple[Logits], tange
 
 def _softmax_value(rows: Rows, logits: Logits) -> Array:
     dtype = logits.x.dtype
-    return rows.map(_softmax, logits, dtype=dtype, spends_first=_serves_derivative(dtype))
+    return rows.map(_softmax, logits, dtype=dtype, donates_first=_serves_derivative(dtype))
 
 
 softmax_rows = with_derivative(_softmax_value, softmax_derivative)

@@ -1,11 +1,13 @@
 """`logsumexp` with weights of any sign or size, and of complex numbers."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsoftmax._core.derivatives import with_jvp
+from jaxsoftmax._core.dims import Tree
 from jaxsoftmax._rows import (
     Gradient,
     Row,
@@ -14,14 +16,13 @@ from jaxsoftmax._rows import (
     finite,
     nan_where,
     reduction_tangent,
-    with_jvp,
     working_dtype,
 )
 
 _SAFE_EXPONENT = 30  # Terms within exp(±30) of 1 can be summed without overflow or underflow.
 
 
-def weighted_logsumexp(rows: Rows, a: Array, b: Array, keep: Array | None, return_sign: bool) -> Any:
+def weighted_logsumexp(rows: Rows, a: Array, b: Array, keep: Array | None, return_sign: bool) -> Tree:
     """The result has the dtype of `a`. If that is complex, so must `b` be."""
     if jnp.iscomplexobj(a):
         # The phases join the weights, which leaves real exponents.
@@ -56,7 +57,8 @@ class _Terms:
         self.shifted = jnp.where(self.present, shifted, -jnp.inf)
         exponent, lost = (jnp.where(a == jnp.inf, 0, x) for x in (self.shifted, lost))
         exponent = jnp.where(self.counts | (exponent < 2 * _SAFE_EXPONENT), exponent, -jnp.inf)
-        # A huge weight may make up for an exponential that underflows. That is lifted, and lowered in halves.
+        # A huge weight may make up for an exponential that underflows. So a deep one is found as
+        # exp(x) = exp(x + m) * exp(-m / 2) * exp(-m / 2), and `times` gives one small factor to the weight.
         info = jnp.finfo(a.dtype)
         is_deep = exponent < 0.9 * math.log(info.tiny)
         self._lifted = row.exp(jnp.where(is_deep, exponent + info.maxexp, exponent), lost)
@@ -105,7 +107,7 @@ def _weight_gradient(row: Row, a: Array, b: Array, keep: Array | None, summary: 
     return t.gradient(summary, jnp.exp(t.shifted - summary.extra.real).astype(b.dtype), t.present)
 
 
-def _jvp(rows: Rows, result: tuple[Array, Array], operands: Any, tangents: Any) -> tuple[Any, Any]:
+def _jvp(rows: Rows, result: tuple[Array, Array], operands: Tree, tangents: Tree) -> tuple[Tree, Tree]:
     """The results are found again, with the summary that saves the gradients all of their reductions."""
     dtype, wide, rows = result[0].dtype, working_dtype(result[0].dtype), rows.unfused
     real = jnp.finfo(wide).dtype

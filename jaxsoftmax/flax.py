@@ -13,8 +13,8 @@ from jax.typing import DTypeLike
 
 from jaxsoftmax._arguments import Arguments
 from jaxsoftmax._attention import dot_product_attention
+from jaxsoftmax._core.sharded_types import explicit_mesh
 from jaxsoftmax._rows import working_dtype
-from jaxsoftmax._rows.sharded_types import explicit_mesh
 from jaxsoftmax._softmax import softmax
 
 __all__ = ["attention_fn"]

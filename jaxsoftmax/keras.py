@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from jax import Array
 
-from jaxsoftmax._arguments import Arguments, Axis
+from jaxsoftmax._arguments import Arguments, Axis, RowOptions
 from jaxsoftmax._softmax import masked_softmax, softmax
 
 __all__ = ["Softmax"]
@@ -41,7 +41,7 @@ class Softmax(keras.layers.Softmax):
         super().__init__(list(axes) if isinstance(axes, tuple) else axes, **kwargs)
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
-        _CHECK.rows(len(input_shape), self.axis)
+        _CHECK.rows(len(input_shape), RowOptions(self.axis))
         return input_shape
 
     def call(self, inputs: Array, mask: Array | None = None) -> Array:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxsoftmax._backends.gpu import dispatch as gpu
+from jaxsoftmax._gpu import device
 from tests.tiers import pytest_collection_modifyitems  # noqa: F401
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -18,7 +18,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 @pytest.fixture(params=["kernel", "xla"])
 def implementation(request):
     """Wherever there are kernels they must take every case, so a call that one declines fails its test."""
-    has_gpu_kernels = jax.__version_info__ >= gpu.OLDEST_JAX and gpu.on_hopper()
+    has_gpu_kernels = jax.__version_info__ >= device.OLDEST_JAX and device.on_hopper()
     if request.param == "kernel" and jax.default_backend() != "cpu" and not has_gpu_kernels:
         pytest.skip("this device has no kernels")
     return request.param

@@ -10,8 +10,8 @@ import pytest
 import jaxsoftmax as js
 from benchmarks import stock
 from benchmarks.timing import scratch_bytes
-from jaxsoftmax._attention import dot_product, primitive
-from jaxsoftmax._backends.cpu.target import processor
+from jaxsoftmax._attention import api, op
+from jaxsoftmax._cpu.compiler import processor
 from tests import reference
 from tests.attention import assert_close, attended, expected, inputs, results
 from tests.operations import compiled_text, needs_cpu, uses_cpu_kernel
@@ -30,12 +30,12 @@ def attention(request, monkeypatch):
     if request.param == "default":
         yield js.dot_product_attention
         return
-    monkeypatch.setattr(dot_product, "_dense_scores", lambda: np.inf if request.param == "dense" else 0)
+    monkeypatch.setattr(api, "_dense_scores", lambda: np.inf if request.param == "dense" else 0)
     for name, size in (("_CPU_BLOCK_SCORES", 1), ("_ACCELERATOR_BLOCK_SCORES", 1), ("_SHORTEST_BLOCK", 32)):
-        monkeypatch.setattr(primitive, name, size)
-    dot_product._compiled.clear_cache()
+        monkeypatch.setattr(op, name, size)
+    api._compiled.clear_cache()
     yield functools.partial(js.dot_product_attention, implementation="xla")
-    dot_product._compiled.clear_cache()
+    api._compiled.clear_cache()
 
 
 def run(attention, *arrays, **options):

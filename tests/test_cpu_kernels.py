@@ -16,9 +16,10 @@ import numpy as np
 import pytest
 
 import jaxsoftmax as js
-from jaxsoftmax._backends.cpu import layouts, xla_ffi
-from jaxsoftmax._backends.cpu.target import processor
+from jaxsoftmax._cpu import xla_ffi
+from jaxsoftmax._cpu.compiler import processor
 from jaxsoftmax._rows import Rows
+from jaxsoftmax._rows.cpu import layouts
 from tests.operations import compiled_text, each_name, needs_cpu, ours, uses_cpu_kernel
 from tests.processes import ROOT, run_python
 from tests.reference import assert_accurate, ulps, wide
@@ -91,7 +92,7 @@ def test_a_cpu_without_avx512(name):
     if name == "haswell" and processor().vector_bytes == 32:
         pytest.skip("the other tests run these very kernels")
     narrow = """
-    from jaxsoftmax._backends.cpu.target import processor
+    from jaxsoftmax._cpu.compiler import processor
     assert processor().vector_bytes == 32
     x = rng.standard_normal((40, 77)).astype("float16")
     assert_accurate("softmax", js.softmax(x), x)

@@ -37,7 +37,7 @@ def test_what_kernels_lack(function, expected):
         return Rows((1,), (), implementation).map(lambda _, x: function(x), X, dtype=jnp.float32)
 
     np.testing.assert_array_equal(apply(None), expected)
-    with pytest.raises(ValueError, match="CPU kernels"):
+    with pytest.raises(ValueError, match=r"kernels cannot compute|no kernels for"):
         apply("kernel")
 
 

@@ -2,14 +2,13 @@
 
 import mmap
 import os
-import threading
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxsoftmax._backends import fallback
-from jaxsoftmax._backends.cpu import registry
+from jaxsoftmax._core import fallback
+from jaxsoftmax._cpu import compiler
 from jaxsoftmax._rows import Rows
 from tests.operations import needs_cpu
 from tests.processes import run_python
@@ -47,7 +46,7 @@ for warning in caught:
     [
         pytest.param("import sys; sys.modules['llvmlite.binding'] = None", {}, "llvmlite", id="no LLVM"),
         pytest.param(
-            "from jaxsoftmax._backends.cpu import xla_ffi; xla_ffi.VERSION = (99, 0)",
+            "from jaxsoftmax._cpu import xla_ffi; xla_ffi.VERSION = (99, 0)",
             {},
             "99",
             id="newer XLA",
@@ -78,8 +77,8 @@ def test_one_kernel_that_fails_to_build(monkeypatch):
         rows = Rows((0,), implementation=implementation)
         return rows.map(lambda _, x: x + x, jnp.ones(99), dtype=jnp.float32)
 
-    monkeypatch.setattr(fallback, "_unwarned", threading.Lock())
-    monkeypatch.setattr(registry, "register", fail)
+    monkeypatch.setattr(fallback, "_warned", {})
+    monkeypatch.setattr(compiler, "compile_handler", fail)
     with pytest.warns(RuntimeWarning, match="a new LLVM.*using plain JAX") as caught:
         np.testing.assert_array_equal([double(None), double(None)], 2)
     assert len(caught) == 1

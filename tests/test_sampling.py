@@ -141,7 +141,7 @@ def test_memory_does_not_grow_as_draws_times_classes():
 @needs_cpu
 def test_no_filter_sorts_and_the_kernels_run():
     text = jax.jit(js.sample).lower(KEY, np.zeros((2, 5000), np.float32), top_k=5, top_p=0.5).as_text()
-    assert all(f"jaxsoftmax_{kernel}" in text for kernel in ("Search", "block_masses", "race", "class_race"))
+    assert all(f"jaxsoftmax_{kernel}" in text for kernel in ("search", "block_masses", "race", "class_race"))
     assert "stablehlo.sort" not in text
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxsoftmax as js
-from jaxsoftmax._segments import plain
+from jaxsoftmax._segments import reference as plain
 from tests import reference
 from tests.losses import assert_same
 from tests.operations import compiled_text, needs_cpu, scalar_loss, uses_cpu_kernel
@@ -103,7 +103,7 @@ def test_the_sums_that_a_tpu_uses(rest):
     """One `segment_sum` in float32 is off by about 1e-3 here."""
     x, ids = np.full((100_000, 1), rest, np.float32), np.zeros(100_000, np.int32)
     x[0] = 0
-    *_, probabilities = jax.jit(plain.normalise, static_argnums=(2, 3))(ids, x, 1, False)
+    *_, probabilities = jax.jit(plain.summarise, static_argnums=(2, 3))(ids, x, 1, False)
     assert_same(probabilities, reference.softmax(x, 0), rtol=1e-5, atol=0)
 
 

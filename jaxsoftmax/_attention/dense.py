@@ -7,8 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsoftmax._attention.operands import Operands, Result, like_output
+from jaxsoftmax._core.derivatives import with_derivative
+from jaxsoftmax._core.dims import Tree
+from jaxsoftmax._core.op import Implementation
 from jaxsoftmax._online import chunk_state, relative_total
-from jaxsoftmax._rows import Implementation, Logits, Rows, finite, nan_where, with_derivative, working_dtype
+from jaxsoftmax._rows import Logits, Rows, finite, nan_where, working_dtype
 from jaxsoftmax._softmax import softmax_rows
 
 
@@ -35,7 +38,7 @@ def _products(_: None, query: Array, key: Array) -> Array:
     return product("tkgh,skh->kgts", query, key.squeeze(-2))
 
 
-def _products_tangent(_: None, result: Array, operands: Any, tangents: Any) -> Array:
+def _products_tangent(_: None, result: Array, operands: Tree, tangents: Tree) -> Array:
     (query, key), (d_query, d_key) = operands, tangents
     terms = [] if d_query is None else [_products(None, d_query, finite(key))]
     terms += [] if d_key is None else [_products(None, finite(query), d_key)]

@@ -7,13 +7,14 @@ All have one rank. Any leading axes are a batch, and broadcast. The last four ar
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsoftmax._core.dims import Tree
 from jaxsoftmax._rows import working_dtype
 
 _AXES = {"query": "tkgh", "output": "tkgh", "key": "skgh", "value": "skgh"}
@@ -26,14 +27,14 @@ SCORE_AXES = "kgts"
 class Operands:
     """Attention's inputs, or their tangents or gradients, where None stands for zero."""
 
-    query: Any
-    key: Any
-    value: Any
-    bias: Any = None
-    mask: Any = None
-    start: Any = None
+    query: Tree
+    key: Tree
+    value: Tree
+    bias: Tree = None
+    mask: Tree = None
+    start: Tree = None
     """Each query's first key. Causality, windows and lengths all come down to this and `stop`."""
-    stop: Any = None
+    stop: Tree = None
     scale: float = dataclasses.field(default=1.0, metadata={"static": True})
 
     @property
@@ -42,7 +43,7 @@ class Operands:
 
     @property
     def batch(self) -> tuple[int, ...]:
-        return tuple(jnp.broadcast_shapes(*(x.shape[:-4] for x in jax.tree.leaves(self))))
+        return batch_of(self)
 
     @property
     def lengths(self) -> dict[str, int]:
@@ -56,6 +57,7 @@ class Operands:
         return dataclasses.replace(self, start=start, stop=start + self.lengths["s"])
 
     def result_types(self) -> "Result":
+        """Without the batch axes, as are the gradients'."""
         t, k, g, _ = self.query.shape[-4:]
         per_query = self._type((k, g, t, 1))
         return Result(self._type(self.query.shape[-4:]), per_query, per_query)
@@ -67,14 +69,14 @@ class Operands:
         return Operands(query, key, key, bias)
 
     def _type(self, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((*self.batch, *shape), self.dtype)
+        return jax.ShapeDtypeStruct(shape, self.dtype)
 
 
 class Result(NamedTuple):
-    output: Any
-    top: Any
+    output: Tree
+    top: Tree
     """Each query's largest score, a constant for differentiation. Added to it, `log(total)` can be lost."""
-    total: Any
+    total: Tree
     """The sum of `exp(score - top)`, or 1 for a query with no key."""
 
 
@@ -92,10 +94,22 @@ class Adjoint(NamedTuple):
     mean: Array
 
 
-def map_axes(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+def batch_of(tree: Tree) -> tuple[int, ...]:
+    return tuple(jnp.broadcast_shapes(*(x.shape[:-4] for x in jax.tree.leaves(tree))))
+
+
+def axes_of(name: str) -> str:
+    return _AXES.get(name, SCORE_AXES)
+
+
+def by_name(tree: Tree) -> dict[str, Tree]:
+    return {path[-1].name: x for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def map_axes(function: Callable[..., Tree], tree: Tree, *others: Tree) -> Tree:
     """Calls `function(axes, array, ...)` on each array, with the letters of its last four axes."""
     return jax.tree.map_with_path(
-        lambda path, *arrays: function(_AXES.get(path[-1].name, SCORE_AXES), *arrays), tree, *others
+        lambda path, *arrays: function(axes_of(path[-1].name), *arrays), tree, *others
     )
 
 

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsoftmax._attention.operands import Operands
-from jaxsoftmax._rows import Implementation, Row, Rows
+from jaxsoftmax._core.op import Implementation
+from jaxsoftmax._rows import Row, Rows
 
 _MOST_KEYS = 2**24  # Float32 counts this far, and a row's maximum is taken in floats.
 

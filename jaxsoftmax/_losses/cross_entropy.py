@@ -1,16 +1,18 @@
 """The cross-entropy between labels and the softmax of logits."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsoftmax._arguments import ArrayInput, Axis, AxisName, fits, without_axes
+from jaxsoftmax._arguments import ArrayInput, Axis, AxisName, RowOptions, fits, without_axes
+from jaxsoftmax._core.dims import Tree
+from jaxsoftmax._core.entry import inlined_jit
+from jaxsoftmax._core.op import Implementation
 from jaxsoftmax._losses.arguments import LossArguments
 from jaxsoftmax._losses.cross_entropy_formulas import Indices, Labels, Options, cross_entropy_rows
-from jaxsoftmax._rows import Implementation, Rows, inlined_jit, working_dtype
+from jaxsoftmax._rows import Rows, working_dtype
 
 _CHECK = LossArguments("cross_entropy")
 
@@ -57,7 +59,7 @@ def cross_entropy(
     """
     check = _CHECK
     return _compiled(
-        (check.axis(axis), check.axis_name(axis_name), implementation),
+        check.row_options(axis, axis_name, implementation),
         check.array("logits", logits),
         check.array("labels", labels),
         check.optional_array("where", where),
@@ -68,24 +70,23 @@ def cross_entropy(
 
 @inlined_jit(static_argnums=0)
 def _compiled(
-    static: tuple[Any, ...],
+    row_options: RowOptions,
     x: Array,
     labels: Array,
     where: Array | None,
     ignore_index: Array | None,
     options: Options,
 ) -> Array:
-    axis, axis_name, implementation = static
     if where is not None:
-        where = _placed_mask(_CHECK.booleans("where", where), x.shape, _CHECK.rows(x.ndim, axis).axes)
-    rows, logits = _CHECK.logits("logits", x, axis, where, None, axis_name, implementation)
+        where = _placed_mask(_CHECK.booleans("where", where), x.shape, _CHECK.rows(x.ndim, row_options).axes)
+    rows, logits = _CHECK.logits("logits", x, row_options, where)
     shape = logits.x.shape
     targets: Labels
     is_one_hot = labels.shape == x.shape and labels.shape != without_axes(shape, rows.axes)
     if is_one_hot or jnp.issubdtype(labels.dtype, jnp.floating):
         targets = _soft_targets(labels, x.shape, len(shape), ignore_index)
     else:
-        targets = _indices(labels, shape, rows, axis, ignore_index)
+        targets = _indices(labels, shape, rows, row_options.axis, ignore_index)
     given = _CHECK.option_arrays(options, working_dtype(logits.x.dtype))
     options = Options(**{name: _CHECK.per_row(name, value, shape, rows) for name, value in given.items()})
     return cross_entropy_rows(rows, logits, targets, options)
@@ -125,7 +126,7 @@ def _soft_targets(labels: Array, shape: tuple[int, ...], rank: int, ignore_index
 
 
 def _indices(
-    labels: Array, shape: tuple[int, ...], rows: Rows, axis: Any, ignore_index: Array | None
+    labels: Array, shape: tuple[int, ...], rows: Rows, axis: Tree, ignore_index: Array | None
 ) -> Indices:
     classes = math.prod(shape[a] for a in rows.axes)
     indices = _CHECK.indices(labels, without_axes(shape, rows.axes), classes, rows.axis_name, ignore_index)

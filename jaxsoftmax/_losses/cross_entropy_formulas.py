@@ -84,8 +84,8 @@ def _score_of_targets(row: Row, p: Distribution, targets: Array) -> tuple[Array,
     """The sum of the logits, relative to the maximum, weighted by the targets."""
     finite = p.shifted != -jnp.inf
     reachable = jnp.where(finite, targets, 0)
-    stranded = jnp.where(~finite & (jnp.abs(targets) > 0), -jnp.inf, jnp.zeros_like(targets))
-    score = row.sum(reachable * jnp.where(finite, p.shifted, 0) + stranded)
+    impossible = jnp.where(~finite & (jnp.abs(targets) > 0), -jnp.inf, jnp.zeros_like(targets))
+    score = row.sum(reachable * jnp.where(finite, p.shifted, 0) + impossible)
     possible = score != -jnp.inf
     mass = row.sum(reachable)
     excess = nan_where(~jnp.isfinite(mass), p.unless_empty(p.excess))

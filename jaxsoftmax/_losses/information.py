@@ -1,21 +1,15 @@
 """The entropy of a softmax, and the Kullback-Leibler divergence between two."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsoftmax._arguments import Arguments, ArrayInput, Axis, AxisName
-from jaxsoftmax._rows import (
-    Distribution,
-    Gradient,
-    Implementation,
-    Logits,
-    Reduction,
-    Row,
-    inlined_jit,
-    refined,
-)
+from jaxsoftmax._arguments import Arguments, ArrayInput, Axis, AxisName, RowOptions
+from jaxsoftmax._core.derivatives import refined
+from jaxsoftmax._core.entry import inlined_jit
+from jaxsoftmax._core.op import Implementation
+from jaxsoftmax._rows import Distribution, Gradient, Logits, Reduction, Row
 
 _ENTROPY, _KL = Arguments("entropy"), Arguments("kl_divergence")
 
@@ -41,7 +35,7 @@ def entropy(
         Array(0.6931472, dtype=float32)
     """
     check = _ENTROPY
-    options = (check.axis(axis), check.axis_name(axis_name), implementation)
+    options = check.row_options(axis, axis_name, implementation)
     return _compiled_entropy(options, check.array("logits", logits), check.optional_array("where", where))
 
 
@@ -67,22 +61,20 @@ def kl_divergence(
         Array(0.6931472, dtype=float32)
     """
     check = _KL
-    options = (check.axis(axis), check.axis_name(axis_name), implementation)
+    options = check.row_options(axis, axis_name, implementation)
     p, q = check.array("p_logits", p_logits), check.array("q_logits", q_logits)
     return _compiled_kl(options, p, q, check.optional_array("where", where))
 
 
 @inlined_jit(static_argnums=0)
-def _compiled_entropy(options: tuple[Any, ...], x: Array, where: Array | None) -> Array:
-    axis, axis_name, implementation = options
-    return _entropy_rows(*_ENTROPY.logits("logits", x, axis, where, None, axis_name, implementation))
+def _compiled_entropy(options: RowOptions, x: Array, where: Array | None) -> Array:
+    return _entropy_rows(*_ENTROPY.logits("logits", x, options, where))
 
 
 @inlined_jit(static_argnums=0)
-def _compiled_kl(options: tuple[Any, ...], p: Array, q: Array, where: Array | None) -> Array:
-    axis, axis_name, implementation = options
+def _compiled_kl(options: RowOptions, p: Array, q: Array, where: Array | None) -> Array:
     p, q, where = _KL.align(p_logits=p, q_logits=_KL.floats("q_logits", q), where=where)
-    rows, logits = _KL.logits("p_logits", p, axis, where, None, axis_name, implementation)
+    rows, logits = _KL.logits("p_logits", p, options, where)
     return _kl_rows(rows, logits, q)
 
 
@@ -162,11 +154,11 @@ def _difference(p: Distribution, q: Distribution) -> Array:
 def _kl_divergence(row: Row, logits: Logits, q_logits: Array) -> tuple[Array, _KLSummary]:
     p, q = Distribution(row, logits), Distribution(row, logits._replace(x=q_logits))
     terms = p.weights * _difference(p, q)
-    stranded = _has_mass(p) & ~_has_mass(q)
+    impossible = _has_mass(p) & ~_has_mass(q)
     peaks = _Moments(*(row.sum(jnp.where(p.is_peak, x, 0)) for x in (p.weights, terms)))
     others = _Moments(
         row.total(jnp.where(p.is_peak, 0, p.weights)),
-        row.sum(jnp.where(stranded, jnp.inf, jnp.where(p.is_peak, 0, terms))),
+        row.sum(jnp.where(impossible, jnp.inf, jnp.where(p.is_peak, 0, terms))),
     )
     summary = _KLSummary(p.top, q.top, peaks, others, q.total, row.sum(q.weights - p.weights))
 

@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxsoftmax._backends.interface import Formula, Row
+from jaxsoftmax._core.dims import Tree
+from jaxsoftmax._rows.call import Formula, Row
 from jaxsoftmax._rows.operations import Rows
 
 
@@ -22,7 +23,7 @@ class Gradient(NamedTuple):
 
 
 def reduction_tangent(
-    gradients: Sequence[Formula], rows: Rows, operands: Any, tangents: Any, dtype: DTypeLike
+    gradients: Sequence[Formula], rows: Rows, operands: Tree, tangents: Tree, dtype: DTypeLike
 ) -> Array:
     """The tangent of a function from a row to one number.
 
@@ -42,7 +43,7 @@ def reduction_tangent(
 class _Dot:
     gradient: Formula
 
-    def __call__(self, row: Row, operands: Any, tangent: Array) -> Array:
+    def __call__(self, row: Row, operands: Tree, tangent: Array) -> Array:
         values, live = self.gradient(row, *operands)
         return row.sum(jnp.where(live, values, 0) * jnp.where(live, tangent, 0))
 
@@ -51,6 +52,6 @@ class _Dot:
 class ScaledGradient:
     gradient: Formula
 
-    def __call__(self, row: Row, operands: Any, cotangent: Array) -> Array:
+    def __call__(self, row: Row, operands: Tree, cotangent: Array) -> Array:
         values, live = self.gradient(row, *operands)
         return jnp.where(live, values * cotangent, 0)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsoftmax._backends.interface import Row
-from jaxsoftmax._derivative_rules import refined
+from jaxsoftmax._core.derivatives import refined
+from jaxsoftmax._rows.call import Row
 
 
 class Logits(NamedTuple):

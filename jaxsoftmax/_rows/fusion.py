@@ -4,37 +4,44 @@ XLA cannot fuse into a kernel, so `softmax(x / 8 + bias)` would write out its lo
 back. The kernel instead takes `x` and `bias`, and XLA drops the steps if nothing else needs them.
 Each step is rounded to its own type, as written, and `drift.py` says where that is safe.
 
-The call also learns which operands are temporaries. A spent one gives its memory to the result, which
+The call also learns which operands are temporaries. A donated one gives its memory to the result, which
 is always safe, because XLA first copies an operand that it still needs.
 """
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
-from jax.core import ShapedArray
+from jax.interpreters.mlir import ir
 
-from jaxsoftmax._backends import cpu
-from jaxsoftmax._backends.interface import Row, RowCall, joint_shape
-from jaxsoftmax._backends.xla import ArrayRow, pin
+from jaxsoftmax._core.dims import Tree
+from jaxsoftmax._core.drift import Drift
+from jaxsoftmax._core.producers import Source, Step, is_lowering_main, producer, sources
+from jaxsoftmax._rows.call import Row, RowCall, joint_shape
+from jaxsoftmax._rows.cpu.kernel import CpuRowKernel
 from jaxsoftmax._rows.distribution import Logits
-from jaxsoftmax._rows.drift import Drift
-from jaxsoftmax._rows.producers import Source, Step, is_lowering_main, producer, sources
+from jaxsoftmax._rows.reference import ArrayRow, pin
 
-Recipe = Step | int
-"""Steps whose sources have been replaced by their positions among the kernel's operands."""
+
+class _Recipe(NamedTuple):
+    """A `Step` whose sources have been replaced by their positions among the kernel's operands."""
+
+    function: Callable[..., Array]
+    dtype: np.dtype
+    inputs: tuple["_Recipe | int", ...]
 
 
 def fuse(
-    call: RowCall, values: Sequence[Any], types: Sequence[ShapedArray], functions: Any
+    call: RowCall, operands: Sequence[Source], functions: ir.SymbolTable
 ) -> tuple[RowCall, list[Source]] | None:
     """A call with the same results and the arrays to give it, or None if no kernel will run it."""
-    shape, call = joint_shape(types), dataclasses.replace(call, runs_once=is_lowering_main())
-    if 0 in shape or not cpu.is_faster(call, types) or cpu.obstacle(call, types):
+    given, shape = list(operands), joint_shape(operands)
+    call = dataclasses.replace(call, runs_once=is_lowering_main())
+    if 0 in shape or not CpuRowKernel(call).is_faster(*given) or CpuRowKernel(call).unsupported(*given):
         return None
-    given = [Source(value, x.shape, x.dtype) for value, x in zip(values, types, strict=True)]
 
     def read(x: Source, tolerated: Drift) -> Step | Source:
         # Steps that make a broadcast operand would be repeated for every row that shares it.
@@ -46,8 +53,12 @@ def fuse(
         arrays = list(dict.fromkeys(source for x in made for source in sources(x)))
         formula = _Fused(call, tuple(_recipe(x, arrays) for x in made))
         fused = dataclasses.replace(call, formula=formula, operand_tree=jax.tree.structure([0] * len(arrays)))
-        is_sound = joint_shape(arrays) == shape and not cpu.obstacle(fused, arrays)
-        if is_sound and not cpu.is_fragmented(fused, arrays):
+        kernel = CpuRowKernel(fused)
+        if (
+            joint_shape(arrays) == shape
+            and not kernel.unsupported(*arrays)
+            and not kernel.is_fragmented(*arrays)
+        ):
             return _with_temporaries(fused, made, arrays), arrays
     return _with_temporaries(call, given, given), given
 
@@ -63,31 +74,31 @@ def _tolerated_drifts(call: RowCall) -> list[Drift]:
 
 
 def _with_temporaries(call: RowCall, made: Sequence[Step | Source], arrays: list[Source]) -> RowCall:
-    """`made` says how the operands that `call.spent` counts come from `arrays`."""
+    """`made` says how the operands that `call.donated` counts come from `arrays`."""
     shape = joint_shape(arrays)
     temporaries = tuple(i for i, x in enumerate(arrays) if x.shape == shape and x.is_temporary)
-    spendable = [] if call.spent is None or call.reduces else sources(made[call.spent])
-    fitting = (i for i in temporaries if arrays[i] in spendable and (arrays[i].dtype,) == call.result_dtypes)
+    donors = [] if call.donated is None or call.reduces else sources(made[call.donated])
+    fitting = (i for i in temporaries if arrays[i] in donors and (arrays[i].dtype,) == call.result_dtypes)
     return dataclasses.replace(call, overwritten=next(fitting, None), temporaries=temporaries)
 
 
-def _recipe(made: Step | Source, arrays: list[Source]) -> Recipe:
+def _recipe(made: Step | Source, arrays: list[Source]) -> _Recipe | int:
     if isinstance(made, Source):
         return arrays.index(made)
-    return made._replace(inputs=tuple(_recipe(x, arrays) for x in made.inputs))
+    return _Recipe(made.function, made.dtype, tuple(_recipe(x, arrays) for x in made.inputs))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Fused:
     call: RowCall
-    recipes: tuple[Recipe, ...]
+    recipes: tuple[_Recipe | int, ...]
 
     @property
     def __name__(self) -> str:
         return self.call.name
 
-    def __call__(self, row: Row, *sources: Array) -> Any:
-        def make(recipe: Recipe) -> Array:
+    def __call__(self, row: Row, *sources: Array) -> Tree:
+        def make(recipe: _Recipe | int) -> Array:
             if isinstance(recipe, int):
                 return sources[recipe]
             return self.call.widen(recipe.function(*map(make, recipe.inputs)).astype(recipe.dtype))

@@ -1,8 +1,6 @@
 """Applies formulas to the rows of arrays."""
 
 import dataclasses
-from collections.abc import Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +8,10 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxsoftmax._backends.interface import Formula, Implementation, RowCall
-from jaxsoftmax._rows import primitive
+from jaxsoftmax._core.dims import Tree
+from jaxsoftmax._core.op import AxisNames, Implementation
+from jaxsoftmax._rows.call import Formula, RowCall
+from jaxsoftmax._rows.op import Transpose, apply
 
 
 def working_dtype(*dtypes: DTypeLike) -> np.dtype:
@@ -29,40 +29,52 @@ class Rows:
     """
 
     axes: tuple[int, ...]
-    axis_name: tuple[Hashable, ...] = ()
+    axis_name: AxisNames = ()
     implementation: Implementation = None
     fuses: bool = True
+    fuses_on_gpu: bool = False
+    """These two are as in `RowCall`."""
 
     @property
     def unfused(self) -> "Rows":
         """For calls that hand each other a row's maximum, and so must see the very same logits."""
         return dataclasses.replace(self, fuses=False)
 
-    def map(self, formula: Formula, *operands: Any, dtype: DTypeLike, spends_first: bool = False) -> Array:
-        """Applies a formula that gives a value for each entry. It may take a spent operand's memory."""
+    def map(self, formula: Formula, *operands: Tree, dtype: DTypeLike, donates_first: bool = False) -> Array:
+        """Applies a formula that gives a value for each entry. It may take a donated operand's memory."""
         call, flat = self._call(formula, operands, False, [dtype])
-        return primitive.bind(dataclasses.replace(call, spent=0 if spends_first else None), flat)[0]
+        return apply(
+            dataclasses.replace(call, donated=0 if donates_first else None), flat, self.implementation
+        )[0]
 
-    def reduce(self, formula: Formula, *operands: Any, dtypes: list[DTypeLike]) -> list[Array]:
+    def reduce(self, formula: Formula, *operands: Tree, dtypes: list[DTypeLike]) -> list[Array]:
         """Applies a formula that gives one or more values for each row. `axes` stay, with length 1."""
-        return primitive.bind(*self._call(formula, operands, True, dtypes))
+        return apply(*self._call(formula, operands, True, dtypes), self.implementation)
 
     def linear(
-        self, formula: Formula, transpose: Formula, *operands: Any, dtype: DTypeLike, reduces: bool = False
+        self, formula: Formula, transpose: Formula, *operands: Tree, dtype: DTypeLike, reduces: bool = False
     ) -> Array:
         """Applies a formula that is linear in its last operand, a full-sized tangent.
 
         Reverse mode calls `transpose` with the same operands, but the cotangent last.
         """
         call, flat = self._call(formula, operands, reduces, [dtype])
-        call = dataclasses.replace(call, spent=len(flat) - 1)
-        return primitive.bind(call, flat, primitive.Transpose(transpose, reduces=False))[0]
+        call = dataclasses.replace(call, donated=len(flat) - 1, linear=True)
+        return apply(call, flat, self.implementation, Transpose(transpose, reduces=False))[0]
 
     def _call(
-        self, formula: Formula, operands: Any, reduces: bool, dtypes: list[DTypeLike]
+        self, formula: Formula, operands: Tree, reduces: bool, dtypes: list[DTypeLike]
     ) -> tuple[RowCall, list[Array]]:
         flat, tree = jax.tree.flatten(operands)
-        compute_dtype = working_dtype(*dtypes, *(x.dtype for x in flat))
-        result_dtypes = tuple(jnp.dtype(d) for d in dtypes)
-        options = self.axis_name, self.implementation, self.fuses
-        return RowCall(formula, tree, self.axes, reduces, result_dtypes, compute_dtype, *options), flat
+        call = RowCall(
+            formula,
+            tree,
+            self.axes,
+            reduces,
+            result_dtypes=tuple(jnp.dtype(d) for d in dtypes),
+            compute_dtype=working_dtype(*dtypes, *(x.dtype for x in flat)),
+            axis_name=self.axis_name,
+            fuses=self.fuses,
+            fuses_on_gpu=self.fuses_on_gpu,
+        )
+        return call, flat

@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxsoftmax._backends.interface import Formula, Row
-from jaxsoftmax._derivative_rules import with_jvp, with_zeros
+from jaxsoftmax._core.derivatives import with_jvp, with_zeros
+from jaxsoftmax._core.dims import Tree
+from jaxsoftmax._rows.call import Formula, Row
 from jaxsoftmax._rows.derivatives import ScaledGradient, reduction_tangent
 from jaxsoftmax._rows.operations import Rows, working_dtype
 
@@ -28,18 +29,20 @@ class Reduction:
     formula: Formula
     gradients: tuple[Formula, ...]
 
-    def __call__(self, rows: Rows, *operands: Any) -> Array:
+    def __call__(self, rows: Rows, *operands: Tree) -> Array:
         return _reduce((self, rows), *operands).squeeze(rows.axes)
 
-    def value_and_summary(self, rows: Rows, *operands: Any) -> tuple[Array, Any]:
+    def value_and_summary(self, rows: Rows, *operands: Tree) -> tuple[Array, Tree]:
         dtype = _dtype(operands)
         scalars = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((), dtype if _is_float(x) else x.dtype), operands
         )
-        tree: Any = jax.tree.structure(jax.eval_shape(functools.partial(self.formula, _OneEntry()), *scalars))
+        tree: Tree = jax.tree.structure(
+            jax.eval_shape(functools.partial(self.formula, _OneEntry()), *scalars)
+        )
         return tree.unflatten(rows.unfused.reduce(self.formula, *operands, dtypes=[dtype] * tree.num_leaves))
 
-    def pull_back(self, rows: Rows, operands: Any, cotangent: Array, dtype: DTypeLike) -> Array:
+    def pull_back(self, rows: Rows, operands: Tree, cotangent: Array, dtype: DTypeLike) -> Array:
         """The first operand's cotangent. `operands` end with the summary."""
         return rows.unfused.map(ScaledGradient(self.gradients[0]), operands, cotangent, dtype=dtype)
 
@@ -60,7 +63,7 @@ class _Value:
     def __name__(self) -> str:
         return self.formula.__name__
 
-    def __call__(self, row: Row, *operands: Any) -> Array:
+    def __call__(self, row: Row, *operands: Tree) -> Array:
         return self.formula(row, *operands)[0]
 
 
@@ -68,16 +71,16 @@ def _is_float(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
-def _dtype(operands: Any) -> np.dtype:
+def _dtype(operands: Tree) -> np.dtype:
     return working_dtype(*(x.dtype for x in jax.tree.leaves(operands)))
 
 
-def _value(static: tuple[Reduction, Rows], *operands: Any) -> Array:
+def _value(static: tuple[Reduction, Rows], *operands: Tree) -> Array:
     reduction, rows = static
     return rows.reduce(_Value(reduction.formula), *operands, dtypes=[_dtype(operands)])[0]
 
 
-def _jvp(static: tuple[Reduction, Rows], _: Array, operands: Any, tangents: Any) -> tuple[Array, Array]:
+def _jvp(static: tuple[Reduction, Rows], _: Array, operands: Tree, tangents: Tree) -> tuple[Array, Array]:
     reduction, rows = static
     value, summary = reduction.value_and_summary(rows, *operands)
     known, terms = len(reduction.gradients), []

@@ -24,6 +24,10 @@ class Cut(NamedTuple):
     def keeps(self, x: Array, index: Array) -> Array:
         return (x > self.threshold) | ((x == self.threshold) & (x < jnp.inf) & (index <= self.last_tie))
 
+    def weights(self, row: Row, logits: Logits, index: Array) -> Array:
+        p = Distribution(row, logits, self.top)
+        return jnp.where(self.keeps(p.x, index), p.weights, 0)
+
 
 def uncut(row: Row, logits: Logits) -> tuple[Array, Array]:
     """The `top` and `threshold` that keep every class."""

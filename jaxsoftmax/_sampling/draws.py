@@ -6,7 +6,7 @@ block of the winner among all classes. So a draw needs noise for a few hundred e
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,19 +14,22 @@ from jax import Array, lax
 from jax.core import max_dim, min_dim
 from jax.typing import DTypeLike
 
-from jaxsoftmax._backends.interface import Formula
-from jaxsoftmax._backends.xla import ArrayRow
-from jaxsoftmax._rows import Distribution, Logits, Row, Rows
+from jaxsoftmax._core.dims import Tree
+from jaxsoftmax._core.op import Implementation
+from jaxsoftmax._core.primitive import bind
+from jaxsoftmax._rows import Logits, Row, Rows
+from jaxsoftmax._rows.call import Formula
+from jaxsoftmax._rows.reference import ArrayRow
+from jaxsoftmax._sampling.blocks import BLOCK, in_blocks
 from jaxsoftmax._sampling.cut import Cut
 from jaxsoftmax._sampling.noise import Words, exponential
-from jaxsoftmax._sampling.whole_rows import reduce_whole_rows
+from jaxsoftmax._sampling.op import BlockMasses
 
-BLOCK = 64
 _DEEPEST = 5  # Enough levels of blocks for any int32 length. One that is not needed changes no draw.
 _LARGEST_SINGLE_RACE = 2**21  # Entries whose noise costs an accelerator less than launching a tree's kernels.
 
 
-class Luck(NamedTuple):
+class Noise(NamedTuple):
     seed: Words
     draw: Array
     """A different number for each draw. Its shape is theirs."""
@@ -48,7 +51,7 @@ class _Window(NamedTuple):
     def at(cls, first: Array, length: int) -> "_Window":
         return cls(first, jnp.minimum(first, max_dim(length - BLOCK, 0)))
 
-    def of(self, level: Any) -> Any:
+    def of(self, level: Tree) -> Tree:
         if self.start is None or level is None:
             return level
         size = min_dim(level.shape[-1], BLOCK)
@@ -62,83 +65,67 @@ class _Window(NamedTuple):
 _WHOLE_LEVEL = _Window()
 
 
-def draw(logits: Logits, cut: Cut, luck: Luck) -> Array:
-    """A class along the last axis for each of `luck.draw`, or -1."""
+def draw(implementation: Implementation, logits: Logits, cut: Cut, noise: Noise) -> Array:
+    """A class along the last axis for each of `noise.draw`, or -1."""
     length = logits.x.shape[-1]
-    entries = length * math.prod(luck.draw.shape)
+    entries = length * math.prod(noise.draw.shape)
     if isinstance(entries, int) and length > BLOCK and 0 < entries <= _LARGEST_SINGLE_RACE:
-        return lax.platform_dependent(logits, cut, luck, cpu=_draw_down_tree, default=_draw_class)
-    return _draw_down_tree(logits, cut, luck)
+        tree, race = (functools.partial(way, implementation) for way in (_draw_down_tree, _draw_class))
+        return lax.platform_dependent(logits, cut, noise, cpu=tree, default=race)
+    return _draw_down_tree(implementation, logits, cut, noise)
 
 
-def _draw_down_tree(logits: Logits, cut: Cut, luck: Luck) -> Array:
+def _draw_down_tree(implementation: Implementation, logits: Logits, cut: Cut, noise: Noise) -> Array:
     levels = [logits.x]
     while len(levels) <= _DEEPEST and not (isinstance(width := levels[-1].shape[-1], int) and width <= BLOCK):
         if len(levels) == 1:
-            levels += reduce_whole_rows(_block_masses, logits, cut, dtypes=[cut.top.dtype], block=BLOCK)
+            levels.append(bind(BlockMasses(implementation=implementation), logits, cut))
         else:
-            levels.append(_reduce(_sum, _blocks(levels[-1], -1), dtype=cut.top.dtype)[..., 0])
+            levels.append(_reduce(implementation, _sum, in_blocks(levels[-1]), dtype=cut.top.dtype)[..., 0])
 
     window = _WHOLE_LEVEL
     for level in range(len(levels) - 1, 0, -1):
-        own_luck = luck._replace(skipped=jnp.full((1,) * logits.x.ndim, level * BLOCK, jnp.int32))
-        block = _reduce(_race, window.of(levels[level]), window, own_luck, dtype=jnp.int32)
+        own_noise = noise._replace(skipped=jnp.full((1,) * logits.x.ndim, level * BLOCK, jnp.int32))
+        block = _reduce(implementation, _race, window.of(levels[level]), window, own_noise, dtype=jnp.int32)
         window = _Window.at(block * BLOCK, levels[level - 1].shape[-1])
-    return _draw_class(logits, cut, luck, window)
+    return _draw_class(implementation, logits, cut, noise, window)
 
 
-def _draw_class(logits: Logits, cut: Cut, luck: Luck, window: _Window = _WHOLE_LEVEL) -> Array:
+def _draw_class(
+    implementation: Implementation, logits: Logits, cut: Cut, noise: Noise, window: _Window = _WHOLE_LEVEL
+) -> Array:
     seen = Logits(window.of(logits.x), window.of(logits.keep), logits.temperature)
-    return _reduce(_class_race, seen, cut, window, luck, dtype=jnp.int32)
+    return _reduce(implementation, _class_race, seen, cut, window, noise, dtype=jnp.int32)
 
 
-def _reduce(formula: Formula, *operands: Any, dtype: DTypeLike) -> Array:
+def _reduce(implementation: Implementation, formula: Formula, *operands: Tree, dtype: DTypeLike) -> Array:
     last_axis = jax.tree.leaves(operands)[0].ndim - 1
-    return Rows((last_axis,)).reduce(formula, *operands, dtypes=[dtype])[0]
-
-
-def _blocks(values: Array, axis: int) -> Array:
-    """`values` with `axis` moved last, padded with zeros, and cut in two: the block, and the place in it."""
-    values = jnp.moveaxis(values, axis, -1)
-    *batch, length = values.shape
-    count = -(-length // BLOCK)
-    padded = jnp.pad(values, [(0, 0)] * len(batch) + [(0, count * BLOCK - length)])
-    return padded.reshape(*batch, count, BLOCK)
-
-
-def _block_masses(row: ArrayRow, logits: Logits, cut: Cut) -> Array:
-    (axis,) = row.call.axes
-    return jnp.moveaxis(_blocks(_weights(row, logits, cut, row.index), axis).sum(-1), -1, axis)
+    return Rows((last_axis,), (), implementation).reduce(formula, *operands, dtypes=[dtype])[0]
 
 
 def _sum(row: Row, masses: Array) -> Array:
     return row.sum(masses)
 
 
-def _weights(row: Row, logits: Logits, cut: Cut, index: Array) -> Array:
-    p = Distribution(row, logits, cut.top)
-    return jnp.where(cut.keeps(p.x, index), p.weights, 0)
-
-
-def _race(row: Row, weights: Array, window: _Window, luck: Luck) -> Array:
+def _race(row: Row, weights: Array, window: _Window, noise: Noise) -> Array:
     if window.first is not None:
         weights = jnp.where(window.locate(row.index) >= window.first, weights, 0)
-    number = row.index if luck.skipped is None else luck.skipped + row.index
+    number = row.index if noise.skipped is None else noise.skipped + row.index
     # This is exp(log(weights) + Gumbel noise), which has the same winner and takes one logarithm, not three.
-    scores = weights / exponential(luck.seed, (luck.draw, number), weights.dtype)
-    if luck.greedy is not None:
-        scores = jnp.where(luck.greedy, jnp.sign(weights), scores)
+    scores = weights / exponential(noise.seed, (noise.draw, number), weights.dtype)
+    if noise.greedy is not None:
+        scores = jnp.where(noise.greedy, jnp.sign(weights), scores)
     return window.locate(_first_maximum(row, scores))
 
 
-def _class_race(row: Row, logits: Logits, cut: Cut, window: _Window, luck: Luck) -> Array:
-    winner = _race(row, _weights(row, logits, cut, window.locate(row.index)), window, luck)
+def _class_race(row: Row, logits: Logits, cut: Cut, window: _Window, noise: Noise) -> Array:
+    winner = _race(row, cut.weights(row, logits, window.locate(row.index)), window, noise)
     return jnp.where(cut.threshold < jnp.inf, winner, -1)
 
 
 def _first_maximum(row: Row, scores: Array) -> Array:
-    if isinstance(row, ArrayRow) and not row.call.axis_name:
+    if isinstance(row, ArrayRow) and not row.axis_name:
         # In two passes XLA might compute the scores twice, and round them differently. A kernel never does.
-        return jnp.argmax(scores, row.call.axes[0], keepdims=True).astype(jnp.int32)
+        return jnp.argmax(scores, row.axes[0], keepdims=True).astype(jnp.int32)
     negated = row.max(jnp.where(scores == row.max(scores), -row.index.astype(scores.dtype), -jnp.inf))
     return -negated.astype(jnp.int32)

@@ -5,12 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxsoftmax._backends.gpu import dispatch
+from jaxsoftmax._gpu import device
 from jaxsoftmax._rows import Rows
 
-needs_mosaic = pytest.mark.skipif(
-    jax.__version_info__ < dispatch.OLDEST_JAX, reason="needs a newer Mosaic GPU"
-)
+needs_mosaic = pytest.mark.skipif(jax.__version_info__ < device.OLDEST_JAX, reason="needs a newer Mosaic GPU")
 
 
 def _every_operation(row, x, label, flag):

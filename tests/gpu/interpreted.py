@@ -7,8 +7,9 @@ import pytest
 
 import jaxsoftmax as js
 from jaxsoftmax._attention import spans
-from jaxsoftmax._backends.gpu import dispatch
-from jaxsoftmax._rows import Rows, primitive
+from jaxsoftmax._core.primitive import op_p
+from jaxsoftmax._rows import Rows
+from jaxsoftmax._rows.gpu.kernel import GpuRowKernel
 from tests import reference, test_accuracy, test_derivatives
 from tests.gpu import checks
 from tests.operations import each_name, needs_cpu, ours
@@ -21,17 +22,17 @@ def plans(monkeypatch):
     """Sends each call with `implementation="kernel"` to the interpreter, and lists their plans."""
     from tests.gpu import interpreter
 
-    used, compiled = [], primitive.rows_p.impl
+    used, compiled = [], op_p.impl
 
-    def run(*operands, call, transpose):
-        if call.implementation != "kernel":
-            return compiled(*operands, call=call, transpose=transpose)
-        assert dispatch.call_obstacle(call, operands) is None
-        results, plan = interpreter.run(call, operands)
+    def run(*operands, call):
+        if call.op.implementation != "kernel":
+            return compiled(*operands, call=call)
+        assert GpuRowKernel(call.op.call).unsupported_on_any_card(*operands) is None
+        results, plan = interpreter.run(call.op.call, operands)
         used.append(plan)
         return results
 
-    monkeypatch.setattr(primitive.rows_p, "impl", run)
+    monkeypatch.setattr(op_p, "impl", run)
     with jax.disable_jit():
         yield used
     assert used

@@ -14,9 +14,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxsoftmax._backends.gpu import kernel
-from jaxsoftmax._backends.gpu.machine import in_registers
-from jaxsoftmax._backends.gpu.plan import Card
+from jaxsoftmax._gpu.machine import in_registers
+from jaxsoftmax._gpu.team_plan import Card
+from jaxsoftmax._rows.gpu import program as row_program
 
 MINIATURE = Card(
     warp=2,
@@ -36,7 +36,7 @@ def run(call, operands):
     """The results of a call, and the plan that it ran with."""
     machine = Interpreter()
     with jax.disable_jit(False), jax.numpy_dtype_promotion("standard"), _x64_in_every_thread():
-        results = jax.jit(functools.partial(kernel.run, machine, MINIATURE, call))(operands)
+        results = jax.jit(functools.partial(row_program.launch, machine, MINIATURE, call))(operands)
         return jax.block_until_ready(results), machine.plan
 
 

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import jaxsoftmax as js
-from jaxsoftmax._backends.gpu import dispatch
+from jaxsoftmax._gpu import device
 from tests.gpu import checks
 from tests.operations import each_name, ours
 from tests.reference import assert_accurate
 
 pytestmark = [
     checks.needs_mosaic,
-    pytest.mark.skipif(not dispatch.on_hopper(), reason="needs a Hopper card"),
+    pytest.mark.skipif(not device.on_hopper(), reason="needs a Hopper card"),
 ]
 
 

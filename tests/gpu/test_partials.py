@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxsoftmax._backends.gpu import partials
-from jaxsoftmax._backends.schedule import Node
+from jaxsoftmax._core.expressions import Node
+from jaxsoftmax._gpu import partials
 from tests.reference import ulps, wide
 
 

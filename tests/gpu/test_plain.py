@@ -1,12 +1,10 @@
 """The form that plain JAX takes on a GPU, run on the default device."""
 
-import dataclasses
-
 import jax
 import numpy as np
 import pytest
 
-from jaxsoftmax._backends import xla
+from jaxsoftmax._rows.op import RowOp
 from tests import test_accuracy, test_derivatives
 from tests.operations import each_name, ours
 from tests.reference import assert_accurate
@@ -19,13 +17,13 @@ needs_nan_from_minimum = pytest.mark.skipif(
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
-    run, calls = xla.run, []
+    reference, calls = RowOp.reference, []
 
-    def run_as_on_a_gpu(call, operands):
-        calls.append(call)
-        return run(dataclasses.replace(call, on_gpu=True), operands)
+    def run_as_on_a_gpu(op, platform, *operands):
+        calls.append(op)
+        return reference(op, "cuda", *operands)
 
-    monkeypatch.setattr(xla, "run", run_as_on_a_gpu)
+    monkeypatch.setattr(RowOp, "reference", run_as_on_a_gpu)
     jax.clear_caches()
     yield
     jax.clear_caches()

@@ -5,8 +5,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxsoftmax._backends.gpu.layout import Layout
-from jaxsoftmax._backends.gpu.plan import Card, plan
+from jaxsoftmax._gpu.team_plan import Card
+from jaxsoftmax._rows.gpu.layout import Layout
+from jaxsoftmax._rows.gpu.plan import plan
 
 sizes = st.integers(1, 40) | st.integers(1, 5000) | st.integers(1, 3_000_000)
 dtypes = st.lists(st.sampled_from(["bool", "bfloat16", "float32", "float64"]), min_size=1, max_size=4)

@@ -2,19 +2,19 @@
 
 import math
 
-from jaxsoftmax._attention.cpu.matrices import clear, columns, copy, copy_finite, multiply, transpose
 from jaxsoftmax._attention.cpu.task import Span, Task
-from jaxsoftmax._backends.cpu import simd
-from jaxsoftmax._backends.cpu.simd import Value, loop, where
-from jaxsoftmax._backends.cpu.vector_math import exp_nonpositive
-from jaxsoftmax._backends.cpu.vectors import Line, cover
+from jaxsoftmax._cpu import simd
+from jaxsoftmax._cpu.matrices import clear, columns, copy, copy_finite, multiply, transpose
+from jaxsoftmax._cpu.simd import Value, loop, where
+from jaxsoftmax._cpu.vector_math import exp_nonpositive
+from jaxsoftmax._cpu.vectors import Line, cover
 
 _STRIP_ROWS = 48
 _BLOCK_KEYS = 256
 
 
-def run(task: Task) -> None:
-    features, given, gradients = task.kernel.features, task.operands, task.results
+def differentiate(task: Task) -> None:
+    features, given, gradients = task.head.features, task.operands, task.results
     keys_by_column, values_by_column = (task.block(features, _BLOCK_KEYS) for _ in range(2))
     finite_keys, d_keys, d_values = (task.block(_BLOCK_KEYS, features) for _ in range(3))
     queries, finite_queries, d_outputs, d_queries = (task.block(_STRIP_ROWS, features) for _ in range(4))
@@ -52,13 +52,13 @@ def run(task: Task) -> None:
 
 def _clear_gradients(task: Task) -> None:
     for row in loop(*task.rows):
-        clear(task.results["query"][row], task.kernel.features)
+        clear(task.results["query"][row], task.head.features)
         if "bias" in task.results:
             for column, mask in cover(0, task.keys, task.lanes):
                 task.results["bias"][row].store(column, 0, mask)
     for key in loop(0, task.keys):
-        clear(task.results["key"][key], task.kernel.features)
-        clear(task.results["value"][key], task.kernel.features)
+        clear(task.results["key"][key], task.head.features)
+        clear(task.results["value"][key], task.head.features)
 
 
 def _differentiate_softmax(task: Task, row: Value, keys: Span, products: Line, slopes: Line) -> None:

@@ -2,7 +2,9 @@
 
 import math
 
-from jaxsoftmax._attention.cpu.matrices import (
+from jaxsoftmax._attention.cpu.task import Span, Task
+from jaxsoftmax._cpu import simd
+from jaxsoftmax._cpu.matrices import (
     ROWS_AHEAD,
     Block,
     clear,
@@ -12,19 +14,17 @@ from jaxsoftmax._attention.cpu.matrices import (
     multiply,
     transpose,
 )
-from jaxsoftmax._attention.cpu.task import Span, Task
-from jaxsoftmax._backends.cpu import simd
-from jaxsoftmax._backends.cpu.simd import Value, loop, where
-from jaxsoftmax._backends.cpu.vector_math import exp_nonpositive
-from jaxsoftmax._backends.cpu.vectors import Line, fold
+from jaxsoftmax._cpu.simd import Value, loop, where
+from jaxsoftmax._cpu.vector_math import exp_nonpositive
+from jaxsoftmax._cpu.vectors import Line, across_lanes
 
 MOST_ROWS = 384
 _STRIP_ROWS = 24
 _BLOCK_KEYS = 256
 
 
-def run(task: Task) -> None:
-    features, first = task.kernel.features, task.rows.start
+def attend(task: Task) -> None:
+    features, first = task.head.features, task.rows.start
     queries, softmax = task.block(MOST_ROWS, features), _OnlineSoftmax(task)
     keys_by_column, values = task.block(features, _BLOCK_KEYS), task.block(_BLOCK_KEYS, features)
     faults = task.block(1, _BLOCK_KEYS)
@@ -54,7 +54,7 @@ def run(task: Task) -> None:
 
 def _copy_values(task: Task, keys: Span, values: Block, faults: Line) -> None:
     """A weight of 0 would not keep a NaN out of a sum. It goes to the key's scores instead, as a fault."""
-    source, features = task.operands["value"], task.kernel.features
+    source, features = task.operands["value"], task.head.features
     for key in loop(0, keys.length):
         source[keys.start + key + ROWS_AHEAD].prefetch(features)
         clean = copy_finite(source[keys.start + key], values[key], features)
@@ -68,14 +68,14 @@ def _mask(task: Task, row: Value, keys: Span, products: Line, faults: Line) -> V
         score = where(keep, score + faults.load(column), -math.inf)
         products.store(column, score)
         peak.value = simd.greater(score, peak.value)
-    return fold(simd.greater, peak.value)
+    return across_lanes(simd.greater, peak.value)
 
 
 class _OnlineSoftmax:
     """Each row's largest score so far, and relative to it, the sums of its weights and weighted values."""
 
     def __init__(self, task: Task):
-        self.features, self.lanes = task.kernel.features, task.lanes
+        self.features, self.lanes = task.head.features, task.lanes
         self.outputs = task.block(MOST_ROWS, self.features)
         self.tops, self.totals = task.block(MOST_ROWS, self.lanes), task.block(MOST_ROWS, self.lanes)
         for row in loop(0, task.rows.length):
@@ -100,7 +100,7 @@ class _OnlineSoftmax:
             output.store(feature, output.load(feature) * shrink)
 
     def finish(self, row: Value, output: Line, top: Line, total: Line) -> None:
-        summed = fold(Value.__add__, self.totals[row].load())
+        summed = across_lanes(Value.__add__, self.totals[row].load())
         self.totals[row].store(0, where(summed.equals(0), 1, summed))
         share = 1 / self.totals[row].load()
         for feature, mask in columns(self.features, self.lanes):

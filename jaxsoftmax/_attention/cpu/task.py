@@ -4,55 +4,43 @@ The queries of all the heads in a group are the rows of one matrix, so each key 
 """
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxsoftmax._attention.cpu.matrices import Block
-from jaxsoftmax._backends.cpu import simd, storage
-from jaxsoftmax._backends.cpu.simd import Integer, Value, loop, where
-from jaxsoftmax._backends.cpu.target import processor
-from jaxsoftmax._backends.cpu.tiles import coordinates
-from jaxsoftmax._backends.cpu.vectors import Line, cover, positions
-from jaxsoftmax._backends.cpu.xla_ffi import Frame
+from jaxsoftmax._cpu import simd, storage
+from jaxsoftmax._cpu.compiler import processor
+from jaxsoftmax._cpu.launch import Buffer, Launched, coordinates
+from jaxsoftmax._cpu.matrices import Block
+from jaxsoftmax._cpu.simd import Integer, Number, Value, loop, where
+from jaxsoftmax._cpu.vectors import Line, cover, positions
 
 
-class Access(NamedTuple):
-    name: str
-    dtype: np.dtype
-    group: int
-    """How many consecutive rows belong to one position."""
-    is_wide: bool
-    """False if the array is broadcast along its last axis."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Kernel:
+class HeadShape(NamedTuple):
     """What a kernel is compiled for. Lengths are not among it."""
 
-    operands: tuple[Access, ...]
-    results: tuple[Access, ...]
     dtype: np.dtype
     features: int
-    outer_rank: int
-    """How many coordinates a task has: its batch entry's, its key head, and its part of the rows."""
+    group: int
+    """How many query heads share a key head."""
+    narrow: frozenset[str]
+    """The operands that are broadcast along their last axis."""
 
 
-class Sizes(NamedTuple):
-    """The first of a call's numbers. The extent of each coordinate follows, then each array's strides."""
-
-    tasks: Any
-    tasks_per_claim: Any
-    most_threads: Any
-    rows: Any
-    part_rows: Any
-    keys: Any
-    scale_bits: Any
-    result_bytes: Any
-    """The size of the first result."""
+class AttentionSizes(NamedTuple):
+    tasks: Number
+    tasks_per_claim: Number
+    most_threads: Number
+    batch: tuple[Number, ...]
+    key_heads: Number
+    parts: Number
+    """Into how many runs a key head's rows are cut. Each is a task."""
+    rows: Number
+    part_rows: Number
+    keys: Number
+    scale_bits: Number
 
 
 class Span(NamedTuple):
@@ -65,46 +53,46 @@ class Span(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Array:
+class HeadMatrix:
     """An operand or result, as a matrix with a row for each query or key of the task's head."""
 
-    access: Access
     first: Line
+    group: int
+    """How many consecutive rows belong to one position."""
     position_stride: Value
     group_stride: Value
+    is_narrow: bool
 
     def __getitem__(self, row: Integer) -> Line:
-        position, member = row // self.access.group, row % self.access.group
+        position, member = row // self.group, row % self.group
         return self.first.advanced(position * self.position_stride + member * self.group_stride)
 
     def load(self, row: Value, column: Value, mask: Value | None) -> Value:
-        return self[row].load(column, mask) if self.access.is_wide else self[row].splat()
+        return self[row].splat() if self.is_narrow else self[row].load(column, mask)
 
 
 class Task:
-    def __init__(self, kernel: Kernel, frame: Frame, number: Value):
-        self.kernel = kernel
-        self.lanes = processor().lanes(kernel.dtype)
-        sizes, numbers = frame.numbers(Sizes)
+    def __init__(self, head: HeadShape, call: Launched[AttentionSizes], number: Value):
+        self.head, self.lanes, sizes = head, processor().lanes(head.dtype), call.sizes
         number = sizes.tasks - 1 - number  # Causal attention's last rows take longest, so they go first.
-        place = coordinates(number, list(itertools.islice(numbers, kernel.outer_rank)))
-        first_row = place[-1] * sizes.part_rows
+        batch = {f"b{axis}": size for axis, size in enumerate(sizes.batch)}
+        place = coordinates(number, batch | {"k": sizes.key_heads, "part": sizes.parts})
+        first_row = place["part"] * sizes.part_rows
         self.rows = Span(first_row, simd.lesser(first_row + sizes.part_rows, sizes.rows))
         self.keys = sizes.keys
-        scale = sizes.scale_bits.reinterpret(simd.FLOAT64).convert(storage.STORED_AS[kernel.dtype])
+        scale = sizes.scale_bits.reinterpret(simd.FLOAT64).convert(storage.STORED_AS[head.dtype])
         self.scale = scale.splat(self.lanes)
 
-        def locate(access: Access, data: Value) -> Array:
-            corner = sum(coordinate * next(numbers) for coordinate in place)
-            return Array(
-                access, Line(data, access.dtype, self.lanes).advanced(corner), next(numbers), next(numbers)
-            )
+        def locate(name: str, buffer: Buffer) -> HeadMatrix:
+            group, position = (head.group, "t") if "t" in buffer.strides else (1, "s")
+            strides = buffer.strides[position], buffer.strides["g"]
+            return HeadMatrix(buffer.at(place, self.lanes), group, *strides, name in head.narrow)
 
-        self.operands = {x.name: locate(x, frame.operand(i)) for i, x in enumerate(kernel.operands)}
-        self.results = {x.name: locate(x, frame.result(i)) for i, x in enumerate(kernel.results)}
+        self.operands = {name: locate(name, x) for name, x in call.inputs.items()}
+        self.results = {name: locate(name, x) for name, x in call.outputs.items()}
 
     def block(self, rows: int, columns: int) -> Block:
-        return Block.allocate(rows, columns, self.kernel.dtype)
+        return Block.allocate(rows, columns, self.head.dtype)
 
     def key_blocks(self, size: int) -> Iterator[Span]:
         return _runs(self._seen_by(self.rows), size)

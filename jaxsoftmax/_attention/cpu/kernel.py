@@ -1,0 +1,107 @@
+"""Divides an attention call into tasks, and launches them."""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxsoftmax._attention.cpu import backward, forward
+from jaxsoftmax._attention.cpu.task import AttentionSizes, HeadShape, Task
+from jaxsoftmax._attention.operands import Operands, Result, axes_of, batch_of, by_name
+from jaxsoftmax._core.dims import ArrayType, Tree
+from jaxsoftmax._cpu.launch import CpuKernel, Launched, Strided, launch
+from jaxsoftmax._cpu.simd import Value, ceil_divide
+
+_MOST_FEATURES = 512  # This many take about 3 MB of workspace in each thread.
+_ENOUGH_TASKS = 8  # Fewer heads than this are split by rows. Results must not depend on the thread count.
+_FEWEST_ROWS = 96  # A smaller part would spend too much of its time on copying keys.
+_WORK_PER_THREAD = 2**20  # Multiplications that take about as long as waking a thread.
+_WORK_PER_CLAIM = 2**17
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionKernel(CpuKernel):
+    """The forward kernel or, if an `Adjoint` follows the operands, the backward one."""
+
+    with_bias: bool
+
+    def unsupported(self, *types: Tree) -> str | None:
+        operands = types[0]
+        if operands.lengths["h"] * operands.dtype.itemsize > 4 * _MOST_FEATURES:
+            return f"a head may have at most {4 * _MOST_FEATURES // operands.dtype.itemsize} features"
+        if self.with_bias and operands.bias.shape[-1] != operands.lengths["s"]:
+            return "a bias that is broadcast over the keys has no kernel for its gradient"
+        return super().unsupported(*types)
+
+    def __call__(self, *arguments: Tree) -> Result | Operands:
+        operands, *adjoint = arguments
+        batch, lengths = batch_of(arguments), operands.lengths
+        results = operands.gradient_types(self.with_bias) if adjoint else operands.result_types()
+        heads, rows = math.prod(batch) * lengths["k"], lengths["t"] * lengths["g"]
+        parts = max(min(_ENOUGH_TASKS // heads, rows // _FEWEST_ROWS), 1)
+        if not adjoint:
+            parts = max(parts, ceil_divide(rows, forward.MOST_ROWS))
+        elif self.with_bias and results.bias.shape[-2] == 1:
+            parts = 1  # All rows add to the same entries.
+
+        work = (
+            max(rows, 8) * max(lengths["s"], 16) * max(lengths["h"], 16)
+        )  # For one head; vectors are whole.
+        sizes = AttentionSizes(
+            tasks=heads * parts,
+            tasks_per_claim=1 + _WORK_PER_CLAIM // work,
+            most_threads=1 + heads * work // _WORK_PER_THREAD,
+            batch=batch,
+            key_heads=lengths["k"],
+            parts=parts,
+            rows=rows,
+            part_rows=ceil_divide(rows, parts),
+            keys=lengths["s"],
+            scale_bits=np.float64(operands.scale).view(np.int64),
+        )
+        given = by_name((operands.with_spans(), adjoint))
+        narrow = frozenset(name for name, x in given.items() if x.shape[-1] == 1)
+        outputs = {name: _output(name, x, batch, parts) for name, x in by_name(results).items()}
+        flat = launch(
+            _Body(bool(adjoint), HeadShape(operands.dtype, lengths["h"], lengths["g"], narrow)),
+            sizes=sizes,
+            inputs={name: _input(name, x) for name, x in given.items()},
+            outputs=outputs,
+        )
+        shaped = {name: flat[name].reshape(tuple(x.dims.values())) for name, x in outputs.items()}
+        return type(results)(**{name: x[0] if len(x) == 1 else x.sum(0) for name, x in shaped.items()})
+
+
+def _dims(name: str, shape: tuple[int, ...]) -> dict[str, int]:
+    batch = [f"b{axis}" for axis in range(len(shape) - 4)]
+    return dict(zip([*batch, *axes_of(name)], shape, strict=True))
+
+
+def _input(name: str, x: Array) -> Strided:
+    # Keys get back their own shape. XLA would fuse a reshape with a cache's update, and so copy the cache.
+    return Strided(x.squeeze(-2) if axes_of(name)[0] == "s" else x, _dims(name, x.shape))
+
+
+def _output(name: str, x: ArrayType, batch: tuple[int, ...], parts: int) -> Strided:
+    """Each part has its own copy of the keys' gradients."""
+    dims = {"part": parts if axes_of(name)[0] == "s" else 1} | _dims(name, (*batch, *x.shape))
+    # It is flat. To drop axes of length 1, XLA would change its layout, and so copy it.
+    return Strided(jax.ShapeDtypeStruct((math.prod(dims.values()),), x.dtype), dims)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Body:
+    is_backward: bool
+    head: HeadShape
+
+    @property
+    def name(self) -> str:
+        return "attention_backward" if self.is_backward else "attention"
+
+    def main(self, call: Launched[AttentionSizes]) -> None:
+        call.run_tasks(call.sizes.tasks, call.sizes.most_threads, call.sizes.tasks_per_claim)
+
+    def task(self, call: Launched[AttentionSizes], number: Value) -> None:
+        (backward.differentiate if self.is_backward else forward.attend)(Task(self.head, call, number))

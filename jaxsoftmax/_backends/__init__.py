@@ -1,1 +1,0 @@
-"""Ways to run a row formula: plain JAX, CPU kernels and GPU kernels."""

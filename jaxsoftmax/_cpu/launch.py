@@ -1,0 +1,173 @@
+"""The one way to call a CPU kernel. It gets its sizes and buffers by name, as they were given."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Hashable, Mapping
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import jax
+import numpy as np
+from jax.tree_util import PyTreeDef
+from llvmlite import ir
+
+from jaxsoftmax._core import compile_time_split
+from jaxsoftmax._core.dims import ArrayType, Tree
+from jaxsoftmax._core.op import Kernel
+from jaxsoftmax._cpu import compiler, loader, pages, simd, threads, xla_ffi
+from jaxsoftmax._cpu.simd import Integer, Value
+from jaxsoftmax._cpu.vectors import Line
+from jaxsoftmax._cpu.xla_ffi import Frame
+
+Sizes = TypeVar("Sizes")
+
+
+class CpuKernel(Kernel):
+    """A kernel that calls `launch`."""
+
+    def unsupported(self, *types: Tree) -> str | None:
+        return compiler.unsupported(x.dtype for x in jax.tree.leaves(types))
+
+    def prepare_to_load(self) -> None:
+        loader.target_name()
+
+
+@dataclasses.dataclass(frozen=True)
+class Strided:
+    """An array, or a result's type, whose memory a kernel is to see as these dimensions, outermost first."""
+
+    array: ArrayType
+    dims: Mapping[str, int]
+
+    @property
+    def strides(self) -> dict[str, int]:
+        """In elements. A dimension of length 1 broadcasts."""
+        sizes = list(self.dims.values())
+        return {name: math.prod(sizes[i + 1 :]) * (sizes[i] > 1) for i, name in enumerate(self.dims)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """An array as a kernel sees it."""
+
+    start: Value
+    dtype: np.dtype
+    strides: Mapping[str, Value]
+
+    def at(self, coordinates: Mapping[str, Integer], lanes: int = 1) -> Line:
+        """The values from this place on. A dimension that the array lacks is broadcast."""
+        steps = (coordinates[name] * stride for name, stride in self.strides.items() if name in coordinates)
+        return Line(self.start, self.dtype, lanes).advanced(sum(steps))
+
+
+@dataclasses.dataclass(frozen=True)
+class Launched(Generic[Sizes]):
+    """The arguments of `launch`, with a run-time `Value` for each size and a `Buffer` for each array."""
+
+    frame: Frame
+    sizes: Sizes
+    inputs: Tree
+    outputs: Tree
+    scratch: Tree
+
+    def run_tasks(self, count: Integer, most_threads: Integer, claim: Integer = 1) -> None:
+        threads.run_tasks(self.frame, simd.integer(count), simd.integer(most_threads), claim)
+
+
+class Body(Hashable, Protocol[Sizes]):
+    """A kernel's code. Equal bodies share their machine code, whatever their sizes."""
+
+    @property
+    def name(self) -> str: ...
+
+    def main(self, call: Launched[Sizes]) -> None:
+        """Runs on the calling thread, and hands out numbered tasks with `call.run_tasks`."""
+
+    def task(self, call: Launched[Sizes], number: Value) -> None: ...
+
+
+def launch(
+    body: Body[Sizes],
+    *,
+    sizes: Sizes,
+    inputs: Tree,
+    outputs: Tree,
+    scratch: Tree = None,
+    donated: int | None = None,
+    has_side_effect: bool = False,
+) -> Tree:
+    """Runs `body`, and returns `outputs` with arrays for their types. All five are pytrees, or None.
+
+    XLA allocates `scratch` for the length of the call. The first output takes the memory of the input
+    that is number `donated` among their leaves.
+    """
+    arrays, tree = jax.tree.flatten((inputs, outputs, scratch))
+    strided = [x if isinstance(x, Strided) else Strided(x, {}) for x in arrays]
+    given, wanted = (len(jax.tree.leaves(x)) for x in (inputs, outputs))
+    operands, results = [x.array for x in strided[:given]], [x.array for x in strided[given:]]
+    output_bytes = [math.prod(x.shape) * x.dtype.itemsize for x in results[:wanted]]
+    numbers, number_tree = jax.tree.flatten((sizes, [x.strides for x in strided], output_bytes))
+    signature = _Signature(number_tree, tree, tuple(x.array.dtype for x in strided))
+
+    attributes: dict[str, object] = {xla_ffi.NUMBERS: np.array(numbers, np.int64)}
+    if compile_time_split.is_active():
+        name, attributes[xla_ffi.TEXT] = loader.target_name(), _embedded(body, signature)
+    else:
+        name = _registered(body, signature)
+    function = jax.ffi.ffi_call(
+        name,
+        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results],
+        vmap_method="sequential",
+        input_output_aliases={} if donated is None else {donated: 0},
+        has_side_effect=has_side_effect,
+    )
+    return jax.tree.unflatten(jax.tree.structure(outputs), function(*operands, **attributes)[:wanted])
+
+
+class _Signature(NamedTuple):
+    numbers: PyTreeDef
+    arrays: PyTreeDef
+    dtypes: tuple[np.dtype, ...]
+
+    def read(self, frame: Frame) -> tuple[Launched, list[Value]]:
+        """The call, and the bytes in each output."""
+        sizes, strides, output_bytes = self.numbers.unflatten(frame.numbers(self.numbers.num_leaves))
+        given = self.arrays.children()[0].num_leaves
+        starts = itertools.chain(map(frame.operand, range(given)), map(frame.result, itertools.count()))
+        buffers = [Buffer(next(starts), *pair) for pair in zip(self.dtypes, strides, strict=True)]
+        return Launched(frame, sizes, *self.arrays.unflatten(buffers)), output_bytes
+
+
+def _source(body: Body, signature: _Signature) -> str:
+    module = ir.Module()
+    threads.define(module, lambda frame, number: body.task(signature.read(frame)[0], number))
+    with xla_ffi.handler(module) as frame:
+        call, output_bytes = signature.read(frame)
+        for output, size in zip(jax.tree.leaves(call.outputs), output_bytes, strict=True):
+            pages.ask_for_huge_pages(output.start, size)
+        body.main(call)
+        simd.return_(xla_ffi.NULL)
+    return str(module)
+
+
+@functools.cache
+def _registered(body: Body, signature: _Signature) -> str:
+    source = _source(body, signature)
+    # Named by its code, so that JAX's compilation cache can never pair a program with the wrong kernel.
+    name = f"jaxsoftmax_{body.name}_{compiler.digest(source)}"
+    xla_ffi.register(name, compiler.compile_handler(source))
+    return name
+
+
+@functools.cache
+def _embedded(body: Body, signature: _Signature) -> str:
+    return loader.embed(_source(body, signature))
+
+
+def coordinates(number: Value, extents: Mapping[str, Value]) -> dict[str, Value]:
+    """`np.unravel_index`, by name. The last dimension moves fastest."""
+    found = {}
+    for name, extent in reversed(list(extents.items())[1:]):
+        found[name], number = number % extent, number // extent
+    return dict.fromkeys(list(extents)[:1], number) | found

@@ -1,0 +1,1 @@
+"""The toolkit for GPU kernels: Mosaic GPU programs for Hopper cards."""

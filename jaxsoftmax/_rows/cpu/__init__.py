@@ -1,0 +1,1 @@
+"""Row formulas as CPU kernels."""

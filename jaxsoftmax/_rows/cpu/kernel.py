@@ -1,0 +1,85 @@
+"""Says when a CPU kernel can and should run a row formula, and launches it."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxsoftmax._core import expressions
+from jaxsoftmax._core.dims import ArrayType
+from jaxsoftmax._core.expressions import ancestors
+from jaxsoftmax._cpu import compiler
+from jaxsoftmax._cpu.launch import CpuKernel, Strided, launch
+from jaxsoftmax._rows import split_rows
+from jaxsoftmax._rows.call import RowCall, joint_shape, whole_over
+from jaxsoftmax._rows.cpu.memory import prepare_memory
+from jaxsoftmax._rows.cpu.plan import TilePlan, dimensions, plan_tiles
+from jaxsoftmax._rows.cpu.tasks import RowBody
+from jaxsoftmax._rows.schedule import schedule
+
+_FEWEST_ENTRIES = 12  # Plain JAX is as fast on fewer, and needs no compiler of ours.
+_FEWEST_IN_A_LOOP = 32  # XLA compiles a loop over less as a whole, which a kernel prevents.
+_LONG_FORMULA = 180  # Operations. XLA would hand even a few entries of so much work to another thread.
+_SMALLEST_TILE = 128  # Entries. With fewer, expanding a broadcast operand costs less than starting each tile.
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuRowKernel(CpuKernel):
+    call: RowCall
+
+    def is_faster(self, *types: ArrayType) -> bool:
+        is_long = len(ancestors(schedule(self.call, types).results)) >= _LONG_FORMULA
+        fewest = _FEWEST_ENTRIES if self.call.runs_once else _FEWEST_IN_A_LOOP
+        return is_long or math.prod(joint_shape(types)) >= fewest
+
+    def unsupported(self, *types: ArrayType) -> str | None:
+        nodes = ancestors(schedule(self.call, types).results)
+        dtypes = [*(x.dtype for x in types), *self.call.result_dtypes, *(node.dtype for node in nodes)]
+        return compiler.unsupported(dtypes) or expressions.unsupported(nodes)
+
+    def is_fragmented(self, *types: ArrayType) -> bool:
+        """Whether broadcast operands or scattered axes would leave it only short runs to work on."""
+        return _has_scattered_rows(self.call, types) or _has_tiny_tiles(plan_tiles(self.call, types))
+
+    def __call__(self, *operands: Array) -> list[Array]:
+        return _run_formula(self.call, operands)
+
+
+def _has_scattered_rows(call: RowCall, operands: Sequence[ArrayType]) -> bool:
+    return sum(d.in_row for d in dimensions(call, [x.shape for x in operands])) > 1
+
+
+def _has_tiny_tiles(plan: TilePlan) -> bool:
+    sizes = plan.sizes
+    return (
+        bool(sizes.outer) and sizes.rows < plan.variant.lanes and sizes.rows * sizes.length < _SMALLEST_TILE
+    )
+
+
+def _run_formula(call: RowCall, operands: Sequence[Array]) -> list[Array]:
+    if _has_scattered_rows(call, operands):
+        *_, last = (d for d in dimensions(call, [x.shape for x in operands]) if d.in_row)
+        return split_rows.over_axes(_run_formula, call, operands, last.first_axis)
+    shape, plan = joint_shape(operands), plan_tiles(call, operands)
+    if _has_tiny_tiles(plan):
+        batch_axes = [axis for axis in range(len(shape)) if axis not in call.axes]
+        operands = [whole_over(batch_axes, shape, x) for x in operands]
+        plan = plan_tiles(call, operands)
+    results = [jax.ShapeDtypeStruct(call.result_shape(shape), dtype) for dtype in call.result_dtypes]
+    # A loop reuses its memory, and XLA cannot simplify one that has a call to prepare it.
+    if call.temporaries and call.runs_once:
+        written = results if call.overwritten is None else []
+        prepare_memory([*(operands[i] for i in call.temporaries), *written])
+    types: list[ArrayType] = [*operands, *results]
+    arrays = list(map(Strided, types, plan.array_dims))
+    return launch(
+        RowBody(plan.variant),
+        sizes=plan.sizes,
+        inputs=arrays[: len(operands)],
+        outputs=arrays[len(operands) :],
+        scratch=jax.ShapeDtypeStruct((plan.scratch_bytes,), np.int8) if plan.scratch_bytes else None,
+        donated=call.overwritten,
+    )
