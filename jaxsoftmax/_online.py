@@ -284,7 +284,9 @@ def _logsumexp(state: OnlineState) -> Array:
 
 def _share(row: Row, logits: Logits, top: Array, scale: Array, peak: Array, own_shift: Array) -> Array:
     x = logits.x if logits.keep is None else jnp.where(logits.keep, logits.x, -jnp.inf)
-    shifted, lost = exact_sum(x, -top)
+    # JAX differentiates this formula itself, where `checkify` would see the NaN of `-inf - -inf`.
+    shifted, lost = exact_sum(jnp.where(x == -jnp.inf, top, x), -top)
+    shifted = jnp.where(x == -jnp.inf, -jnp.inf, shifted)
     # An entry this far above the maximum is from a chunk that the state has not seen.
     exponent = jnp.where(shifted > _LARGEST_EXPONENT, jnp.nan, shifted)
     is_peak = shifted == 0

@@ -349,3 +349,20 @@ def test_merging_no_parts_and_mismatched_ones():
     assert_close(js.merge_attention(np.ones((0, 3)), np.ones(0)), [np.zeros(3), -np.inf])
     with pytest.raises(ValueError, match=r"merge_attention: `logsumexps` has shape \(2, 4\)"):
         js.merge_attention(np.ones((2, 3, 4)), np.ones((2, 4)))
+
+
+@pytest.mark.slow
+@pytest.mark.structural
+def test_forward_mode_and_second_derivatives(attention, rng):
+    query, key, value = inputs(rng, 1, 36, 40, 1, 1, 2)
+
+    def derivatives(function, padding):
+        def loss(x):
+            padded = [(x[i] * a).at[:, 38:].set(padding) for i, a in ((1, key), (2, value))]
+            bias = x[3] * jnp.cos(jnp.arange(40.0))
+            return jnp.sin(function(x[0] * query, *padded, bias, is_causal=True)).sum()
+
+        orders = jax.jacfwd(loss), jax.hessian(loss), jax.jacrev(jax.grad(loss)), jax.jacrev(jax.jacfwd(loss))
+        return jax.jit(lambda x: [order(x) for order in orders])(jnp.ones(4))
+
+    assert_close(derivatives(attention, np.nan), derivatives(jax.nn.dot_product_attention, 0), 1e-4)

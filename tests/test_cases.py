@@ -73,3 +73,16 @@ def test_a_shift_changes_no_bits(function, implementation):
 def test_a_product_fused_into_the_subtraction_does_not_overflow(implementation):
     scaled = jax.jit(lambda x, scale: js.softmax(x * scale, implementation=implementation))
     assert scaled(jnp.array([2e9, 0.0]), 1 / 0.7).tolist() == [1, 0]
+
+
+def test_a_new_temperature_is_not_a_new_program(caplog):
+    js.softmax(jnp.ones(7), temperature=0.5)
+    with jax.log_compiles():
+        js.softmax(jnp.ones(7), temperature=0.25)
+    assert not caplog.records
+
+
+def test_integers_become_the_default_float():
+    assert js.softmax([True, False]).dtype == jnp.float32
+    with jax.enable_x64():
+        assert js.softmax(np.array([1, 2], np.int8)).dtype == jnp.float64

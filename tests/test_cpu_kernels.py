@@ -5,6 +5,7 @@ import ctypes
 import itertools
 import mmap
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -225,3 +226,13 @@ def test_struct_layouts_match_the_installed_header(tmp_path):
     command = ["g++", "-std=c++17", "-fsyntax-only", "-I", jax.ffi.include_dir(), tmp_path / "check.cc"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_new_lengths_reuse_kernels(step):
+    """A kernel depends on how many blocks share a vector, of which there are at most seven cases."""
+    names = set()
+    for length in range(2, 2 + 40 * step, step):
+        text = jax.jit(ours("softmax"), static_argnums=1).lower(np.ones((8, 4, length), "f"), 1).as_text()
+        names |= set(re.findall(r"@(jaxsoftmax_\w+)", text))
+    assert 0 < len(names) <= 8

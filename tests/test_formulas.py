@@ -1,4 +1,6 @@
-"""A formula that kernels do not understand runs as plain JAX."""
+"""What kernels compute. A formula that they do not understand runs as plain JAX."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +8,8 @@ import numpy as np
 import pytest
 from jax import lax
 
+from jaxsoftmax._core.expressions import ELEMENTWISE
+from jaxsoftmax._cpu.elementwise import ON_VECTORS
 from jaxsoftmax._rows import Rows
 from tests.operations import needs_cpu
 
@@ -51,3 +55,25 @@ def test_a_side_effect_is_not_dropped():
     Rows((1,)).map(formula, X, dtype=jnp.float32).block_until_ready()
     jax.effects_barrier()
     assert seen == [X.shape]
+
+
+def test_the_cpu_computes_every_operation_of_the_table():
+    assert set(ON_VECTORS) == set(ELEMENTWISE)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [jnp.sqrt, lax.logistic, *(functools.partial(lax.integer_pow, y=power) for power in (0, 1, 2, 7, -3))],
+)
+def test_powers_roots_and_the_logistic(function):
+    x = np.float32([*np.linspace(-80, 80, 1001), 0, np.inf, -np.inf, np.nan])
+    actual = Rows((0,), implementation="kernel").map(lambda _, x: function(x), x, dtype=x.dtype)
+    np.testing.assert_allclose(actual, function(x), rtol=1e-6)
+
+
+@pytest.mark.quick(3)
+@pytest.mark.parametrize("shift", [lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic])
+def test_shifts_by_any_amount(shift):
+    x, bits = np.int32(np.meshgrid([-(2**31), -77, -1, 0, 5, 2**31 - 1], [-1, 0, 1, 13, 31, 32, 33, 500]))
+    actual = Rows((1,), implementation="kernel").map(lambda _, *xs: shift(*xs), x, bits, dtype=x.dtype)
+    np.testing.assert_array_equal(actual, shift(x, bits))

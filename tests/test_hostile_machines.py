@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jaxsoftmax._core import fallback
+from jaxsoftmax._core.jax_internals import LOSSES
 from jaxsoftmax._cpu import compiler
 from jaxsoftmax._rows import Rows
 from tests.operations import needs_cpu
@@ -125,3 +126,28 @@ def test_every_kernel_runs_on_a_thread_with_64_kb_of_stack():
     """,
         XLA_FLAGS="--xla_cpu_experimental_ynn_fusion_type=",
     )  # XLA's own library for sums needs more.
+
+
+@pytest.mark.slow
+@pytest.mark.oldest
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_jax_that_lacks_a_private_name(name):
+    module, attribute = name.split(":")
+    (warning,) = run_python(
+        f"""
+        import warnings, jax, numpy as np, {module}
+        del {module}.{attribute}
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            import jaxsoftmax as js
+            mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
+            ones = np.ones((8, 64), "f")
+            for x in (ones, jax.device_put(ones, jax.NamedSharding(mesh, jax.P("d")))):
+                np.testing.assert_allclose(js.softmax(x), 1 / 64)
+                np.testing.assert_allclose(jax.grad(js.logsumexp)(x), 1 / 512)
+        for warning in caught:
+            print(warning.message)
+        """,
+        JAX_NUM_CPU_DEVICES="2",
+    ).splitlines()
+    assert name in warning

@@ -1,5 +1,3 @@
-"""`run` also exports the functions, which makes them plain JAX on any platform."""
-
 import functools
 
 import jax
@@ -11,23 +9,42 @@ import jaxsoftmax as js
 from jaxsoftmax._segments import reference as plain
 from tests import reference
 from tests.losses import assert_same
-from tests.operations import compiled_text, needs_cpu, scalar_loss, uses_cpu_kernel
+from tests.operations import compiled_text, needs_cpu, needs_devices, scalar_loss, uses_cpu_kernel
+from tests.sharding import mesh
 
 INF, NAN = np.inf, np.nan
 
 
-def both(x, ids, segments, where=None):
-    return js.segment_softmax(x, ids, segments, where), js.segment_logsumexp(x, ids, segments, where)
+def both(x, ids, segments, where=None, **options):
+    return tuple(
+        function(x, ids, segments, where, **options)
+        for function in (js.segment_softmax, js.segment_logsumexp)
+    )
 
 
-@pytest.fixture(params=["default", "exported"])
+def with_entries_split(x, ids, segments, where=None, **options):
+    """Over four devices. Padding makes the entries divide evenly."""
+    padding = -len(x) % 4
+    where = None if where is None else jnp.broadcast_to(jnp.asarray(where), jnp.shape(x))
+    ids = jnp.where(jnp.asarray(ids) < segments, jnp.asarray(ids), segments)
+
+    def place(a, fill=0):
+        padded = jnp.pad(jnp.asarray(a), [(0, padding)] + [(0, 0)] * (jnp.ndim(a) - 1), constant_values=fill)
+        return jax.lax.with_sharding_constraint(padded, jax.NamedSharding(mesh(), jax.P("d")))
+
+    probabilities, logsumexps = both(
+        place(x), place(ids, segments), segments, jax.tree.map(place, where), **options
+    )
+    return probabilities[: len(x)], logsumexps
+
+
+@pytest.fixture(params=["default", "xla", pytest.param("split", marks=needs_devices)])
 def run(request):
-    def exported(x, ids, segments, where=None):
-        function = jax.jit(lambda x, ids, where: both(x, ids, segments, where))
-        arguments = jnp.asarray(x), jnp.asarray(ids), None if where is None else jnp.asarray(where)
-        return jax.export.export(function)(*arguments).call(*arguments)
-
-    return both if request.param == "default" else exported
+    return {
+        "default": both,
+        "xla": functools.partial(both, implementation="xla"),
+        "split": with_entries_split,
+    }[request.param]
 
 
 def assert_accurate(results, x, ids, segments, where=True):

@@ -33,7 +33,10 @@ def spec_of(x: Array) -> tuple[Hashable, ...]:
 
 
 def sharded_like(model: ShapedArray, x: Array) -> Array:
-    return x if jax.typeof(x).sharding.spec == model.sharding.spec else jax.reshard(x, model.sharding)
+    own, wanted = jax.typeof(x).sharding, model.sharding
+    if own.spec == wanted.spec:
+        return x
+    return jax.reshard(x, own.update(spec=wanted.spec) if wanted.mesh.empty else wanted)
 
 
 def varying_axes(types: Iterable[ShapedArray]) -> frozenset[Hashable]:

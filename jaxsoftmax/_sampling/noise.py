@@ -24,6 +24,8 @@ def seed_of(key: Array) -> Array:
     words = jax.random.key_data(key).view(jnp.int32)
     if words.ndim != 1:
         raise ValueError("a batch of keys")
+    if jax.debug_key_reuse.value:
+        jax.random.bits(key)  # Marks the key as used. Nothing reads the bits, so they are never made.
     while len(words) != 2:
         words = jnp.pad(words, (0, max(4 - len(words), 0)))
         words = jnp.append(jnp.stack(threefry((words[0], words[1]), (words[2], words[3]))), words[4:])

@@ -121,7 +121,9 @@ def recentre(segments: Segments, ids: Array, p: Array, result: Array, masses: Ar
 
 
 def mean(segments: Segments, ids: Array, p: Array, values: Array) -> Array:
-    return lax.psum(jax.ops.segment_sum(_weigh(p, values), ids, segments.total), segments.axis_name)
+    # Padding adds 0, so it may go to any segment.
+    own = jax.ops.segment_sum(_weigh(p, values), jnp.clip(ids, 0, segments.total - 1), segments.total)
+    return lax.psum(own, segments.axis_name)
 
 
 def _weigh(p: Array, values: Array) -> Array:

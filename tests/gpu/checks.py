@@ -15,10 +15,12 @@ def _every_operation(row, x, label, flag):
     size = jnp.abs(x)
     smooth = jnp.tanh(x) + jnp.sign(x) * jnp.log(size) + jnp.log1p(x * x) / jnp.maximum(x, 2)
     smooth += jnp.exp(jnp.minimum(x, 0)) - jnp.square(x) + jnp.sqrt(size)
+    smooth += jax.nn.sigmoid(x) + (size + 1) ** -3 + x**5 / (1 + x**4)
+    bits = (label << 3) + (-label >> 1) + jax.lax.shift_right_logical(-label, jnp.int32(20))
     chosen = (jnp.isfinite(x) & ~jnp.isnan(x) & (x >= 1)) | ((row.index == label) ^ flag) | (x <= -1)
     return (
         row.sum(jnp.where(chosen, smooth, -smooth)),
-        row.max(jnp.where(flag, -row.index, -label).astype(x.dtype)),
+        row.max(jnp.where(flag, -row.index, -bits).astype(x.dtype)),
         row.sum((chosen & x.astype(bool)).astype(jnp.int32)),
         row.max(x) > 2,
     )

@@ -1,4 +1,4 @@
-"""The losses under JAX's transformations, and on several devices."""
+"""The losses, with their rows or classes split over devices."""
 
 import functools
 
@@ -11,19 +11,12 @@ from jax.sharding import NamedSharding
 
 import jaxsoftmax as js
 from tests.losses import EVERY_OPTION, assert_same, summed
+from tests.modes.operations import with_gradient
 from tests.operations import needs_devices, uses_cpu_kernel
 from tests.sharding import largest_message, mesh
 
 pytestmark = pytest.mark.structural
 ROWS, CLASSES = 8, 256
-
-
-def linear(x, labels, reduction):
-    weights = jnp.cos(jnp.arange(x.shape[-1] * 50, dtype=jnp.float32)).reshape(-1, 50).astype(x.dtype)
-    hidden = jnp.where(jnp.isfinite(x), x, 0) / 16
-    return js.linear_cross_entropy(
-        hidden, weights, labels, ignore_index=-1, reduction=reduction, block_size=128
-    )
 
 
 def counted(x, labels):
@@ -38,24 +31,8 @@ ROW_LOSSES = {
     "entropy": lambda x, labels, **kw: js.entropy(x, **kw),
     "kl_divergence": lambda x, labels, **kw: js.kl_divergence(x, counted(x, labels), **kw),
 }
-FUNCTIONS = {
-    **ROW_LOSSES,
-    "linear_sum": functools.partial(linear, reduction="sum"),
-    "linear_none": functools.partial(linear, reduction="none"),
-    "segment_softmax": lambda x, labels: js.segment_softmax(x, labels % 4 - 1, 3),
-    "segment_logsumexp": lambda x, labels: js.segment_logsumexp(x, labels % 4 - 1, 3),
-}
-each_function = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 each_row_loss = pytest.mark.parametrize("function", ROW_LOSSES.values(), ids=ROW_LOSSES)
 each_mode = pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
-
-
-def with_gradient(function):
-    def both(x, labels):
-        y, pull_back = jax.vjp(lambda x: function(x, labels), x)
-        return y, pull_back(jnp.cos(jnp.where(jnp.isfinite(y), y, 0) / 8))[0]
-
-    return both
 
 
 @pytest.fixture(autouse=True)
@@ -70,57 +47,6 @@ def inputs(rng):
     x, labels = rng.standard_normal((ROWS, CLASSES), np.float32), rng.integers(1, 50, ROWS, np.int32)
     x[0], x[1, 0], labels[0] = -np.inf, -np.inf, -1
     return jnp.asarray(x), jnp.asarray(labels)
-
-
-@pytest.mark.quick(1)
-@each_function
-def test_checkpoint_scan_and_vmap(function, inputs):
-    stacked = [jnp.stack([a, a[::-1]]) for a in inputs]
-    step = jax.jit(with_gradient(function))
-    expected = jax.tree.map(lambda *a: jnp.stack(a), *(step(*pair) for pair in zip(*stacked, strict=True)))
-
-    def scanned(x, labels):
-        return lax.map(lambda pair: jax.checkpoint(function)(*pair), (x, labels))
-
-    for transformed in (with_gradient(scanned), with_gradient(jax.vmap(function))):
-        assert_same(jax.jit(transformed)(*stacked), expected)
-
-
-@pytest.mark.quick(1)
-@each_function
-def test_without_jit_with_debug_nans_and_with_x64(function, inputs):
-    expected = jax.jit(with_gradient(function))(*inputs)
-    with jax.debug_nans(True), jax.disable_jit():
-        assert_same(with_gradient(function)(*inputs), expected)
-    with jax.enable_x64():
-        results = jax.jit(with_gradient(function))(*inputs)
-    assert [result.dtype for result in results] == [jnp.float32] * 2
-    assert_same(results, expected)
-
-
-@pytest.mark.quick(1)
-@each_function
-def test_export_for_every_platform_with_symbolic_shapes(function, inputs):
-    b, n = jax.export.symbolic_shape("b, n")
-    step = jax.jit(with_gradient(function))
-    exported = jax.export.export(step, platforms=["cpu", "cuda", "tpu"])(
-        jax.ShapeDtypeStruct((b, n), jnp.float32), jax.ShapeDtypeStruct((b,), jnp.int32)
-    )
-    assert_same(exported.call(*inputs), step(*inputs))
-
-
-@each_function
-def test_vmap_of_size_0(function, inputs):
-    y, gradient = jax.jit(with_gradient(jax.vmap(function)))(*(x[None][:0] for x in inputs))
-    assert (len(y), gradient.shape) == (0, (0, *inputs[0].shape))
-
-
-@each_function
-def test_lowers_for_tpu_without_custom_calls_or_float64(function):
-    specs = jax.ShapeDtypeStruct((300, 5000), jnp.bfloat16), jax.ShapeDtypeStruct((300,), jnp.int32)
-    text = jax.jit(with_gradient(function)).trace(*specs).lower(lowering_platforms=("tpu",)).as_text()
-    assert "custom_call" not in text
-    assert "f64" not in text
 
 
 def run_sharded(step, arguments, specs):
@@ -155,23 +81,6 @@ def test_labels_index_several_sharded_axes(mode, inputs):
     expected = step(*arguments)
     with jax.set_mesh(mesh(mode)):
         assert_same(run_sharded(step, arguments, (P(None, None, "d"), P()))[0], expected)
-
-
-@needs_devices
-@each_mode
-@pytest.mark.parametrize("name", ["segment_softmax", "segment_logsumexp"])
-@pytest.mark.parametrize("spec", [P("d", None), P(None, "d")], ids=["entries", "columns"])
-def test_sharded_segments(name, mode, spec, inputs):
-    function = FUNCTIONS[name]
-    if mode == "shard_map" and spec[0]:  # Each device then has segments of its own.
-        expected = with_gradient(
-            lambda *a: jnp.concatenate(jax.vmap(function)(*(x.reshape(4, 2, *x.shape[1:]) for x in a)))
-        )(*inputs)
-    else:
-        expected = with_gradient(function)(*inputs)
-    with jax.set_mesh(mesh("auto" if mode == "auto" else "explicit")):
-        mapped = jax.shard_map(function, out_specs=spec) if mode == "shard_map" else function
-        assert_same(run_sharded(with_gradient(mapped), inputs, (spec, P(spec[0])))[0], expected)
 
 
 TOKENS, FEATURES = (4, 6), 5
@@ -216,7 +125,7 @@ def test_sharded_linear_cross_entropy(mode, reduction, tokens, classes, layer):
         actual, text = run_sharded(summed(mapped, (0, 1, 2)), layer, specs)
     assert_same(actual, expected)
     assert "all-gather" not in text
-    assert uses_cpu_kernel(text) == (mode != "auto" or classes is None)
+    assert uses_cpu_kernel(text)
     assert collectives_in_loops(text) <= (4 if classes else 0)
     assert largest_message(text) <= (layer[1] if tokens else layer[0]).size
 

@@ -1,3 +1,5 @@
+"""The core functions on rows that are split over devices."""
+
 import functools
 
 import jax
@@ -9,10 +11,17 @@ from jax.sharding import NamedSharding
 import jaxsoftmax as js
 from tests.operations import compiled_text, each_name, needs_devices, ours, scalar_loss, uses_cpu_kernel
 from tests.sharding import largest_message, mesh
-from tests.test_transformations import assert_same, each_function, value_and_gradient
 
 pytestmark = [needs_devices, pytest.mark.structural]
 ROWS, LENGTH = 8, 512
+
+
+def assert_same(actual, expected):
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-4), actual, expected)
+
+
+def value_and_gradient(function):
+    return lambda x, keep: (function(x, keep), jax.grad(scalar_loss(function))(x, keep))
 
 
 @pytest.fixture
@@ -27,23 +36,6 @@ def check(function, expected, arguments, largest, kernels=True):
     assert_same(compiled(*arguments), expected)
     assert largest_message(compiled.as_text()) <= largest
     assert uses_cpu_kernel(compiled.as_text()) == kernels
-
-
-@each_function
-@pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
-def test_a_sharded_batch_sends_nothing_and_keeps_the_kernels(function, mode, inputs):
-    expected = jax.jit(value_and_gradient(function))(*inputs)
-    with jax.set_mesh(mesh("explicit" if mode == "shard_map" else mode)):
-        mapped = jax.shard_map(function, out_specs=P("d")) if mode == "shard_map" else function
-        check(value_and_gradient(mapped), expected, jax.device_put(inputs, P("d")), largest=0)
-
-
-@each_function
-@pytest.mark.parametrize("mode", ["auto", "explicit"])
-def test_sharded_rows_give_the_same_results(function, mode, inputs):
-    expected = jax.jit(value_and_gradient(function))(*inputs)
-    with jax.set_mesh(mesh(mode)):
-        assert_same(jax.jit(value_and_gradient(function))(*jax.device_put(inputs, P(None, "d"))), expected)
 
 
 @pytest.mark.quick(1)
@@ -137,13 +129,6 @@ def test_rows_that_the_devices_do_not_divide(inputs):
         actual = jax.jit(function)(inputs[0])
         assert largest_message(compiled_text(function, inputs[0])) <= actual.size + 3 * ROWS
     assert_same(actual, ours("softmax")(inputs[0][:, :509]))
-
-
-def test_a_partly_manual_mesh(inputs):
-    with jax.set_mesh(mesh("auto", (2, 2), ("a", "b"))):
-        mapped = jax.shard_map(ours("softmax"), in_specs=P("a"), out_specs=P("a"), axis_names={"a"})
-        actual = jax.jit(mapped)(inputs[0])
-    assert_same(actual, ours("softmax")(inputs[0]))
 
 
 def test_pmap(inputs):
