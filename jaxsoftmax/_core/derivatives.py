@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.custom_derivatives import zero_from_primal
 from jax.experimental import jet
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -165,9 +165,7 @@ def _jvp(
 
 
 def _moving(tangents: Sequence[Array]) -> list[Array | None]:
-    return [
-        None if isinstance(t, ad.Zero | SymbolicZero) or t.dtype == jax.dtypes.float0 else t for t in tangents
-    ]
+    return [None if isinstance(t, ad.Zero) or t.dtype == jax.dtypes.float0 else t for t in tangents]
 
 
 def _batch(
@@ -185,12 +183,6 @@ mlir.register_lowering(
 ad.primitive_jvps[attached_p] = _jvp
 batching.fancy_primitive_batchers[attached_p] = _batch
 
+# Pallas cannot lower that primitive, nor a rule that takes symbolic zeros.
 _attached_in_pallas = jax.custom_jvp(lambda rule, results, operands: results, nondiff_argnums=(0,))
-
-
-@functools.partial(_attached_in_pallas.defjvp, symbolic_zeros=True)
-def _(rule: _Rule, primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
-    (results, operands), moving = primals, _moving(tangents[1])
-    if all(t is None for t in moving):
-        return results, [zero_from_primal(x, symbolic_zeros=True) for x in results]
-    return rule(results, operands, moving)
+_attached_in_pallas.defjvp(lambda rule, primals, tangents: rule(*primals, _moving(tangents[1])))

@@ -70,7 +70,7 @@ def _merge(x, keep, **options):
 
 
 def _streamed(x, keep, **options):
-    state = js.OnlineState.of(x, where=keep, **options).update(x / 2, where=keep, **options)
+    state = js.OnlineState.of(x, where=keep, **options).update(x * 0.5, where=keep, **options)
     return state.normalize(x, where=keep, **options)
 
 
@@ -96,7 +96,7 @@ OPERATIONS = {
     "online_logsumexp": lambda x, keep, **kw: js.online_logsumexp(x, where=keep, block_size=40, **kw),
     "OnlineState": _streamed,
     "cross_entropy": _cross_entropy,
-    "soft_targets": lambda x, keep, **kw: js.cross_entropy(x, js.softmax(x / 2, **kw), **kw),
+    "soft_targets": lambda x, keep, **kw: js.cross_entropy(x, js.softmax(x * 0.5, **kw), **kw),
     "entropy": lambda x, keep, **kw: js.entropy(x, where=keep, **kw),
     "kl_divergence": lambda x, keep, **kw: js.kl_divergence(x, jnp.tanh(x), where=keep, **kw),
     "linear_sum": functools.partial(_linear, reduction="sum"),
