@@ -1,6 +1,7 @@
 """Checks the arguments of public functions and brings them to one form."""
 
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Hashable, Sequence
@@ -29,6 +30,9 @@ class RowOptions(NamedTuple):
     axis: int | tuple[int, ...] | None
     axis_name: AxisNames = ()
     implementation: Implementation = None
+
+
+_along = functools.lru_cache(maxsize=64)(RowOptions)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,6 +77,8 @@ class Arguments:
         return value
 
     def row_options(self, axis: Axis, axis_name: AxisName, implementation: Implementation) -> RowOptions:
+        if type(axis) is int and axis_name is None and implementation is None:
+            return _along(axis)  # The usual call. Building this anew would add a tenth to a small one.
         return RowOptions(self.axis(axis), self.axis_name(axis_name), self.implementation(implementation))
 
     def temperature(self, value: object) -> Any:

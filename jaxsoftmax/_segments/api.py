@@ -78,18 +78,20 @@ def _call(
 ) -> Array:
     if not jax.export.is_symbolic_dim(segments):
         segments = check.count("num_segments", segments, least=0)
-    wanted = Normalised(logsumexp=check is _LOGSUMEXP, probabilities=check is _SOFTMAX)
     return _compiled(
         check,
-        Normalise(Segments(segments), wanted, implementation=check.implementation(implementation)),
+        segments,
+        check.implementation(implementation),
         check.array("x", x),
         check.array("segment_ids", ids),
         check.optional_array("where", where),
     )
 
 
-@inlined_jit(static_argnums=(0, 1))
-def _compiled(check: Arguments, op: Normalise, x: Array, ids: Array, where: Array | None) -> Array:
+@inlined_jit(static_argnums=(0, 1, 2))
+def _compiled(
+    check: Arguments, segments: int, implementation: Implementation, x: Array, ids: Array, where: Array | None
+) -> Array:
     x, where = check.align(
         x=check.floats("x", x), where=None if where is None else check.booleans("where", where)
     )
@@ -100,7 +102,9 @@ def _compiled(check: Arguments, op: Normalise, x: Array, ids: Array, where: Arra
             "segment_ids", f"has shape {ids.shape}, but needs one id for each entry on axis 0 of {x.shape}"
         )
     if ids.dtype.itemsize > 4:  # Narrowing must not bring padding into range.
-        ids = jnp.where((ids >= 0) & (ids < op.segments.total), ids, op.segments.total)
+        ids = jnp.where((ids >= 0) & (ids < segments), ids, segments)
+    wanted = Normalised(logsumexp=check is _LOGSUMEXP, probabilities=check is _SOFTMAX)
+    op = Normalise(Segments(segments), wanted, implementation=implementation)
     first, *others = spec_of(x)
     spec = jax.P(first if op.wanted.probabilities else None, *others)
     return with_automatic_sharding(functools.partial(_apply, op), spec, x, ids.astype(jnp.int32), where)
