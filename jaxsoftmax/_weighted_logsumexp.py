@@ -36,7 +36,7 @@ def weighted_logsumexp(rows: Rows, a: Array, b: Array, keep: Array | None, retur
     return (value, sign) if return_sign else nan_where(sign < 0, value)
 
 
-class _Summary(NamedTuple):
+class _WeightedSum(NamedTuple):
     """`sum(b * exp(a))` for one row, as `exp(top + extra) * total`."""
 
     top: Array
@@ -68,14 +68,14 @@ class _Terms:
         factor = jnp.minimum(self._lifted * (self._half_drop * scale), jnp.finfo(self.a.dtype).max)
         return self.b * self._half_drop.astype(self.b.dtype) * factor.astype(self.b.dtype)
 
-    def gradient(self, summary: _Summary, values: Array, entries: Array) -> Gradient:
+    def gradient(self, summary: _WeightedSum, values: Array, entries: Array) -> Gradient:
         """`values` over the total: 0 in a row with nothing in it, NaN in one that overflowed."""
         total = jnp.where(self.top == -jnp.inf, 1, jnp.where(self.top == jnp.inf, jnp.nan, summary.total))
         live = (entries & (self.top != -jnp.inf)) | (self.kept & ~jnp.isfinite(summary.total))
         return Gradient(values / total, live)
 
 
-def _summarised(row: Row, a: Array, b: Array, keep: Array | None) -> tuple[Array, Array, _Summary]:
+def _summarised(row: Row, a: Array, b: Array, keep: Array | None) -> tuple[Array, Array, _WeightedSum]:
     t = _Terms(row, a, b, keep)
     # Ordinary weights get no further shift, so that equal exponents cancel exactly.
     largest = finite(jnp.log(row.max(jnp.abs(t.times(1)))))
@@ -89,20 +89,20 @@ def _summarised(row: Row, a: Array, b: Array, keep: Array | None) -> tuple[Array
     value = finite(t.top) + (extra + jnp.log(jnp.abs(total)) + lost)
     if jnp.iscomplexobj(b):
         value = lax.complex(value, jnp.angle(total))
-    return value, jnp.sign(total), _Summary(t.top, extra, total)
+    return value, jnp.sign(total), _WeightedSum(t.top, extra, total)
 
 
 def _weighted_logsumexp(row: Row, a: Array, b: Array, keep: Array | None) -> tuple[Array, Array]:
     return _summarised(row, a, b, keep)[:2]
 
 
-def _exponent_gradient(row: Row, a: Array, b: Array, keep: Array | None, summary: _Summary) -> Gradient:
+def _exponent_gradient(row: Row, a: Array, b: Array, keep: Array | None, summary: _WeightedSum) -> Gradient:
     t = _Terms(row, a, b, keep, summary.top)
     terms = t.times(jnp.exp(-summary.extra.real))
     return t.gradient(summary, terms, t.present & (t.counts | jnp.isfinite(a)))
 
 
-def _weight_gradient(row: Row, a: Array, b: Array, keep: Array | None, summary: _Summary) -> Gradient:
+def _weight_gradient(row: Row, a: Array, b: Array, keep: Array | None, summary: _WeightedSum) -> Gradient:
     t = _Terms(row, a, b, keep, summary.top)
     return t.gradient(summary, jnp.exp(t.shifted - summary.extra.real).astype(b.dtype), t.present)
 
@@ -113,7 +113,7 @@ def _jvp(rows: Rows, result: tuple[Array, Array], operands: Tree, tangents: Tree
     real = jnp.finfo(wide).dtype
     value, sign, *summary = rows.reduce(_summarised, *operands, dtypes=[dtype, dtype, real, real, wide])
     gradients = [_exponent_gradient, _weight_gradient]
-    tangent = reduction_tangent(gradients, rows, (*operands, _Summary(*summary)), tangents, dtype)
+    tangent = reduction_tangent(gradients, rows, (*operands, _WeightedSum(*summary)), tangents, dtype)
     if jnp.iscomplexobj(value):
         sign = result[1]  # This one has a derivative of its own. In older JAX, `jnp.sign` has none.
         return (value, sign), (tangent, sign * lax.complex(jnp.zeros_like(tangent.imag), tangent.imag))

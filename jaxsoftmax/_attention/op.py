@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Sequence
+from typing import ClassVar
 
 import jax.numpy as jnp
 
@@ -11,7 +11,7 @@ from jaxsoftmax._attention import reference
 from jaxsoftmax._attention.operands import Adjoint, Operands, Result, batch_of, like_scores, map_axes
 from jaxsoftmax._core.derivatives import with_derivative
 from jaxsoftmax._core.dims import ArrayType, Dims, ResultType, Tree, numbered
-from jaxsoftmax._core.op import Implementation, Kernel, Op, Platform
+from jaxsoftmax._core.op import Implementation, Op, Platform
 from jaxsoftmax._core.primitive import bind
 from jaxsoftmax._rows import nan_where
 
@@ -20,10 +20,11 @@ _CPU_BLOCK_SCORES, _ACCELERATOR_BLOCK_SCORES = 2**20, 2**26
 _SHORTEST_BLOCK = 128
 
 
-class _Step(Op):
+class AttentionOp(Op):
     """Its first argument is `Operands`. Each device gets whole rows of keys."""
 
     name = "dot_product_attention"
+    kernel_classes: ClassVar = {"cpu": "jaxsoftmax._attention.cpu.kernel:AttentionKernel"}
 
     def result_types(self, operands: Operands) -> Tree:
         return operands.result_types()
@@ -51,22 +52,21 @@ class _Step(Op):
         block = max(2 ** int(math.log2(max(scores / max(heads, 1), 1)) / 2), _SHORTEST_BLOCK)
         return self.in_blocks(block, dataclasses.replace(operands, query=query), *others)
 
-    def with_batch_axis(self, axis: int) -> tuple["_Step", int]:
+    def with_batch_axis(self, axis: int) -> tuple["AttentionOp", int]:
         return self, 0
 
 
 @dataclasses.dataclass(frozen=True)
-class Forward(_Step):
+class Forward(AttentionOp):
     def in_blocks(self, block: int, operands: Operands, *_: Tree) -> Result:
         return reference.forward(block, operands)
 
-    def kernels(self, platform: Platform) -> Sequence[Kernel]:
-        return _kernels(platform, with_bias=False)
-
 
 @dataclasses.dataclass(frozen=True)
-class Tangent(_Step):
+class Tangent(AttentionOp):
     """Takes the operands, their `Result` and their tangents."""
+
+    kernel_classes: ClassVar = {}
 
     def in_blocks(self, block: int, operands: Operands, *others: Tree) -> Result:
         return reference.tangent(block, operands, others[-1])
@@ -79,19 +79,15 @@ class Tangent(_Step):
         mean = like_scores(jnp.sum(cotangent.output * result.output, -1, keepdims=True))
         mean -= cotangent.total * result.total
         # Products drop entries that are not finite, so a query that has one spoils its weights instead.
-        adjoint = Adjoint(
-            cotangent.output, result.top, nan_where(~jnp.isfinite(mean), 1 / result.total), mean
-        )
-        gradients = bind(
-            Backward(tangents.bias is not None, implementation=self.implementation), operands, adjoint
-        )
-        return dataclasses.replace(
-            gradients, **{name: None for name, x in vars(tangents).items() if x is None}
-        )
+        share = nan_where(~jnp.isfinite(mean), 1 / result.total)
+        backward = Backward(tangents.bias is not None, implementation=self.implementation)
+        gradients = bind(backward, operands, Adjoint(cotangent.output, result.top, share, mean))
+        still = {name: None for name, x in vars(tangents).items() if x is None}
+        return dataclasses.replace(gradients, **still)
 
 
 @dataclasses.dataclass(frozen=True)
-class Backward(_Step):
+class Backward(AttentionOp):
     """Takes the operands and an `Adjoint`."""
 
     with_bias: bool
@@ -102,17 +98,6 @@ class Backward(_Step):
 
     def in_blocks(self, block: int, operands: Operands, *others: Tree) -> Operands:
         return reference.backward(block, operands, others[0], with_bias=self.with_bias)
-
-    def kernels(self, platform: Platform) -> Sequence[Kernel]:
-        return _kernels(platform, self.with_bias)
-
-
-def _kernels(platform: Platform, with_bias: bool) -> Sequence[Kernel]:
-    if platform != "cpu":
-        return []
-    from jaxsoftmax._attention.cpu.kernel import AttentionKernel
-
-    return [AttentionKernel(with_bias)]
 
 
 def _derivative(implementation: Implementation, result: Result, operands: Tree, tangents: Tree) -> Result:

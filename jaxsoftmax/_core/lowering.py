@@ -26,13 +26,13 @@ def fuse(choose: Runner, ctx: Context, *values: ir.Value, call: Call) -> Sequenc
     module = ctx.module_context
     sources = [Source(value, x.shape, x.dtype) for value, x in zip(values, _types(ctx), strict=True)]
     is_on_one_cpu = list(module.platforms) == ["cpu"] and _sees_one_device(module)
+    may_fuse = is_on_one_cpu and not call.batch_rank and not module.lowering_parameters.for_export
     with call.settings.restored():
-        if is_on_one_cpu and not call.batch_rank and not module.lowering_parameters.for_export:
-            with or_plain_jax(call.op):
-                if fused := call.op.fused(module.symbol_table, *call.tree.unflatten(sources)):
-                    op, arguments = fused
-                    sources, tree = jax.tree.flatten(arguments)
-                    call = dataclasses.replace(call, op=op, tree=tree)
+        with or_plain_jax(call.op):
+            kernel = call.op.kernel("cpu") if may_fuse and call.op.implementation != "xla" else None
+            if fused := kernel and kernel.fused(module.symbol_table, *call.tree.unflatten(sources)):
+                sources, tree = jax.tree.flatten(tuple(fused[1]))
+                call = dataclasses.replace(call, op=fused[0], tree=tree)
         if tuple(x.value for x in sources) != values:
             model = _types(ctx)[0]
             whole = model.sharding.update(spec=jax.P())
@@ -41,10 +41,10 @@ def fuse(choose: Runner, ctx: Context, *values: ir.Value, call: Call) -> Sequenc
             ]
             ctx = ctx.replace(avals_in=stored)
 
-        def run(*arrays: Array) -> list[Array]:
+        def in_their_shapes(*arrays: Array) -> list[Array]:
             return choose(*(x.reshape(own.shape) for x, own in zip(arrays, sources, strict=True)), call=call)
 
-        return mlir.lower_fun(run)(ctx, *(x.value for x in sources))
+        return mlir.lower_fun(in_their_shapes)(ctx, *(x.value for x in sources))
 
 
 def choose(
@@ -57,7 +57,7 @@ def choose(
         return mlir.lower_fun(function)(ctx, *values)
 
     with call.settings.restored():
-        kernel = _best_kernel(call, platform, ctx)
+        kernel = _choose_kernel(call, platform, ctx)
         if kernel or not op.xla_can_partition:
             mesh = None if compile_time_split.is_active() else explicit_mesh_of(_types(ctx))
             is_alone = _sees_one_device(module)
@@ -70,26 +70,23 @@ def choose(
                 op.refuse_kernel(reason)
             else:
                 with or_plain_jax(op):
-                    if kernel:
-                        kernel.prepare_to_load()
                     return compile_time_split.lower(again, call, ctx, *values)
         return lower(functools.partial(call.reference, platform))
 
 
-def _best_kernel(call: Call, platform: Platform, ctx: Context) -> Kernel | None:
-    op, reason = call.op, "this platform has no kernels for it"
+def _choose_kernel(call: Call, platform: Platform, ctx: Context) -> Kernel | None:
+    op, types = call.op, call.types(_types(ctx))
     if op.implementation == "xla" or any(0 in x.shape for x in _types(ctx)):
         return None
-    if ctx.module_context.lowering_parameters.for_export:
-        reason = "an exported program must run without jaxsoftmax"
-    else:
-        with or_plain_jax(op):
-            types = call.types(_types(ctx))
-            for kernel in op.kernels(platform):
-                is_wanted = op.implementation == "kernel" or kernel.is_faster(*types)
-                if is_wanted and not (reason := kernel.unsupported(*types) or ""):
-                    return kernel
-    op.refuse_kernel(reason)
+    with or_plain_jax(op):
+        if ctx.module_context.lowering_parameters.for_export:
+            op.refuse_kernel("an exported program must run without jaxsoftmax")
+        elif (kernel := op.kernel(platform)) is None:
+            op.refuse_kernel("this platform has no kernels for it")
+        elif op.implementation == "kernel" or kernel.is_faster(*types):
+            if (reason := kernel.unsupported(*types)) is None:
+                return kernel
+            op.refuse_kernel(reason)
     return None
 
 

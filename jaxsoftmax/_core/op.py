@@ -2,8 +2,9 @@
 
 import abc
 import dataclasses
-from collections.abc import Hashable, Sequence
-from typing import ClassVar, Literal, Self
+import pkgutil
+from collections.abc import Hashable, Mapping, Sequence
+from typing import ClassVar, Generic, Literal, Self, TypeVar
 
 from jax.interpreters.mlir import ir
 
@@ -30,23 +31,6 @@ class KernelUnavailableError(ValueError):
     """
 
 
-class Kernel(abc.ABC):
-    """A fast way to run one operation on one device. Its methods take the operation's arguments or types."""
-
-    @abc.abstractmethod
-    def unsupported(self, *types: Tree) -> str | None:
-        """Why it cannot run on these, or None if it can."""
-
-    def is_faster(self, *types: Tree) -> bool:
-        return True
-
-    @abc.abstractmethod
-    def __call__(self, *arguments: Tree) -> Tree: ...
-
-    def prepare_to_load(self) -> None:  # noqa: B027 (most kernels need nothing)
-        """Lets this process run a cached executable that has such kernels, though it has built none."""
-
-
 @dataclasses.dataclass(frozen=True)
 class Op(abc.ABC):
     """An operation on pytrees of arrays. Its static options are its fields.
@@ -56,6 +40,8 @@ class Op(abc.ABC):
 
     implementation: Implementation = dataclasses.field(default=None, kw_only=True)
 
+    kernel_classes: ClassVar[Mapping[Platform, str]] = {}
+    """Each platform's `Kernel`, as "module:class". It is imported when it is first needed."""
     xla_can_partition: ClassVar[bool] = True
     """False if XLA would gather the arguments of `reference`, which is then run on each shard too."""
 
@@ -70,9 +56,9 @@ class Op(abc.ABC):
     def reference(self, platform: Platform, *arguments: Tree) -> Tree:
         """The definition, in plain JAX. It serves wherever no kernel does, and is what JAX differentiates."""
 
-    def kernels(self, platform: Platform) -> Sequence[Kernel]:
-        """The best first. Import them here, so that `import jaxsoftmax` stays quick."""
-        return ()
+    def kernel(self, platform: Platform) -> "Kernel | None":
+        path = self.kernel_classes.get(platform)
+        return pkgutil.resolve_name(path)(self) if path else None
 
     @property
     def axis_name(self) -> AxisNames:
@@ -98,13 +84,33 @@ class Op(abc.ABC):
         """For an operation that is linear in its last argument: that one's cotangent, broadcast or not."""
         raise NotImplementedError(f"{self.name} is not linear")
 
-    def fused(self, functions: ir.SymbolTable, *sources: Tree) -> tuple[Self, tuple[Tree, ...]] | None:
-        """On one CPU, an equal operation that gains from what makes its arguments, and its own `Source`s."""
-        return None
-
     def refuse_kernel(self, reason: str) -> None:
         """Raises if the caller insisted on a kernel."""
         if self.implementation == "kernel":
             raise KernelUnavailableError(
                 f"{self.name}: implementation='kernel' is not available because {reason}"
             )
+
+
+SomeOp = TypeVar("SomeOp", bound=Op)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel(abc.ABC, Generic[SomeOp]):
+    """A fast way to run an operation on one device. Its methods take the arguments, or their types."""
+
+    op: SomeOp
+
+    @abc.abstractmethod
+    def unsupported(self, *types: Tree) -> str | None:
+        """Why it cannot run on these, or None if it can."""
+
+    def is_faster(self, *types: Tree) -> bool:
+        return True
+
+    @abc.abstractmethod
+    def __call__(self, *arguments: Tree) -> Tree: ...
+
+    def fused(self, functions: ir.SymbolTable, *sources: Tree) -> tuple[SomeOp, Sequence[Tree]] | None:
+        """On one CPU, an equal operation that gains from what makes its arguments, and its own `Source`s."""
+        return None

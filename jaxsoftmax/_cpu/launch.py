@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Mapping
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Mapping
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -14,23 +14,32 @@ from llvmlite import ir
 
 from jaxsoftmax._core import compile_time_split
 from jaxsoftmax._core.dims import ArrayType, Tree
-from jaxsoftmax._core.op import Kernel
+from jaxsoftmax._core.op import Kernel, SomeOp
 from jaxsoftmax._cpu import compiler, loader, pages, simd, threads, xla_ffi
-from jaxsoftmax._cpu.simd import Integer, Value
+from jaxsoftmax._cpu.simd import Integer, Number, Value
 from jaxsoftmax._cpu.vectors import Line
 from jaxsoftmax._cpu.xla_ffi import Frame
 
 Sizes = TypeVar("Sizes")
 
 
-class CpuKernel(Kernel):
+class CpuKernel(Kernel[SomeOp]):
     """A kernel that calls `launch`."""
 
     def unsupported(self, *types: Tree) -> str | None:
-        return compiler.unsupported(x.dtype for x in jax.tree.leaves(types))
+        """It raises if this machine can run no kernel at all."""
+        reason = compiler.unsupported(x.dtype for x in jax.tree.leaves(types))
+        loader.register()  # A program from the compilation cache needs it, though it reaches no `launch`.
+        return reason
 
-    def prepare_to_load(self) -> None:
-        loader.target_name()
+
+class Tasks(NamedTuple):
+    """How a call's work is shared."""
+
+    total: Number
+    most_threads: Number
+    claim: Number = 1
+    """How many a thread takes at a time."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,30 +75,32 @@ class Launched(Generic[Sizes]):
     """The arguments of `launch`, with a run-time `Value` for each size and a `Buffer` for each array."""
 
     frame: Frame
+    tasks: Tasks
     sizes: Sizes
     inputs: Tree
     outputs: Tree
     scratch: Tree
 
-    def run_tasks(self, count: Integer, most_threads: Integer, claim: Integer = 1) -> None:
-        threads.run_tasks(self.frame, simd.integer(count), simd.integer(most_threads), claim)
 
-
-class Body(Hashable, Protocol[Sizes]):
-    """A kernel's code. Equal bodies share their machine code, whatever their sizes."""
+class Body(Generic[Sizes]):
+    """A kernel's code. Make it a frozen dataclass, so that equal bodies share their machine code."""
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        return type(self).__name__.strip("_")
 
     def main(self, call: Launched[Sizes]) -> None:
-        """Runs on the calling thread, and hands out numbered tasks with `call.run_tasks`."""
+        """Runs on the calling thread."""
+        threads.run_tasks(call.frame, *call.tasks)
 
-    def task(self, call: Launched[Sizes], number: Value) -> None: ...
+    def task(self, call: Launched[Sizes], number: Value) -> None:
+        """Runs once for each task, on any thread."""
 
 
 def launch(
     body: Body[Sizes],
     *,
+    tasks: Tasks,
     sizes: Sizes,
     inputs: Tree,
     outputs: Tree,
@@ -97,7 +108,7 @@ def launch(
     donated: int | None = None,
     has_side_effect: bool = False,
 ) -> Tree:
-    """Runs `body`, and returns `outputs` with arrays for their types. All five are pytrees, or None.
+    """Runs `body`, and returns `outputs` with arrays for their types. Sizes and arrays come in any pytrees.
 
     XLA allocates `scratch` for the length of the call. The first output takes the memory of the input
     that is number `donated` among their leaves.
@@ -107,12 +118,12 @@ def launch(
     given, wanted = (len(jax.tree.leaves(x)) for x in (inputs, outputs))
     operands, results = [x.array for x in strided[:given]], [x.array for x in strided[given:]]
     output_bytes = [math.prod(x.shape) * x.dtype.itemsize for x in results[:wanted]]
-    numbers, number_tree = jax.tree.flatten((sizes, [x.strides for x in strided], output_bytes))
+    numbers, number_tree = jax.tree.flatten((tasks, sizes, [x.strides for x in strided], output_bytes))
     signature = _Signature(number_tree, tree, tuple(x.array.dtype for x in strided))
 
     attributes: dict[str, object] = {xla_ffi.NUMBERS: np.array(numbers, np.int64)}
     if compile_time_split.is_active():
-        name, attributes[xla_ffi.TEXT] = loader.target_name(), _embedded(body, signature)
+        name, attributes[xla_ffi.TEXT] = loader.TARGET, _embedded(body, signature)
     else:
         name = _registered(body, signature)
     function = jax.ffi.ffi_call(
@@ -132,11 +143,11 @@ class _Signature(NamedTuple):
 
     def read(self, frame: Frame) -> tuple[Launched, list[Value]]:
         """The call, and the bytes in each output."""
-        sizes, strides, output_bytes = self.numbers.unflatten(frame.numbers(self.numbers.num_leaves))
+        tasks, sizes, strides, output_bytes = self.numbers.unflatten(frame.numbers(self.numbers.num_leaves))
         given = self.arrays.children()[0].num_leaves
         starts = itertools.chain(map(frame.operand, range(given)), map(frame.result, itertools.count()))
         buffers = [Buffer(next(starts), *pair) for pair in zip(self.dtypes, strides, strict=True)]
-        return Launched(frame, sizes, *self.arrays.unflatten(buffers)), output_bytes
+        return Launched(frame, tasks, sizes, *self.arrays.unflatten(buffers)), output_bytes
 
 
 def _source(body: Body, signature: _Signature) -> str:

@@ -17,6 +17,8 @@ from jaxsoftmax._cpu import compiler, simd, xla_ffi
 from jaxsoftmax._cpu.simd import POINTER, Variable, when
 from jaxsoftmax._cpu.xla_ffi import NULL, View, c_struct
 
+TARGET = "jaxsoftmax_embedded"
+
 # Running kernels search this list without Python, which another thread may be keeping busy.
 _Loaded = c_struct("Loaded", digest=c_char * compiler.DIGEST_LENGTH, handler=c_void_p, next=c_void_p)
 _newest = c_void_p()
@@ -46,7 +48,7 @@ def _load_from_program(text: int, length: int) -> None:
 
 
 @functools.cache
-def target_name() -> str:
+def register() -> None:
     """XLA calls this handler once when it loads an executable, and then for each run."""
     module = ir.Module()
     with xla_ffi.handler(module) as frame:
@@ -61,5 +63,4 @@ def target_name() -> str:
                 simd.return_(simd.call(simd.address_of(loaded["handler"]), POINTER, frame.pointer))
             entry.value = loaded["next"]
         frame.fail("a kernel in this executable could not be built", xla_ffi.INTERNAL)
-    xla_ffi.register("jaxsoftmax_embedded", compiler.compile_handler(str(module)), also_on_loading=True)
-    return "jaxsoftmax_embedded"
+    xla_ffi.register(TARGET, compiler.compile_handler(str(module)), also_on_loading=True)

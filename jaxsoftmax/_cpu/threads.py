@@ -51,7 +51,7 @@ def define(module: ir.Module, task: Callable[[Frame, Value], None]) -> None:
         simd.return_()
 
 
-def run_tasks(frame: Frame, tasks: Value, most_threads: Value, claim: Integer = 1) -> None:
+def run_tasks(frame: Frame, tasks: Value, most_threads: Value, claim: Value) -> None:
     """Runs all the tasks of a call. Each thread takes `claim` of them at a time."""
     memory, shared = simd.call("new_workspace", POINTER), simd.Variable(NULL)
     with when(memory.equals(NULL)):

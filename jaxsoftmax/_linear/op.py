@@ -5,19 +5,14 @@ gradient over the devices once for every block.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from typing import ClassVar
 
 import jax
-import numpy as np
 from jax import Array
-from jax.interpreters.mlir import ir
 
 from jaxsoftmax._core.dims import Dims, ResultType, Tree, numbered
-from jaxsoftmax._core.op import AxisNames, Kernel, Op, Platform
-from jaxsoftmax._core.producers import is_transposed
+from jaxsoftmax._core.op import AxisNames, Op, Platform
 from jaxsoftmax._linear.reference import Batch, Blocking, Layer, losses_and_gradients
-from jaxsoftmax._rows.call import RowCall
-from jaxsoftmax._rows.op import RowOp
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +22,10 @@ class LinearLoss(Op):
     blocking: Blocking
 
     name = "linear_cross_entropy"
+    kernel_classes: ClassVar = {
+        "cpu": "jaxsoftmax._linear.kernel:OnCpu",
+        "cuda": "jaxsoftmax._linear.kernel:OnGpu",
+    }
     xla_can_partition = False
 
     @property
@@ -51,40 +50,8 @@ class LinearLoss(Op):
     def reference(self, platform: Platform, *arguments: Batch) -> tuple[Array, Layer]:
         return losses_and_gradients(self.blocking, self.implementation, *arguments)
 
-    def kernels(self, platform: Platform) -> Sequence[Kernel]:
-        return [_WithRowKernel(self, platform, kernel) for kernel in RowOp(_ANY_ROWS).kernels(platform)]
-
     def across(self, axis_name: AxisNames) -> "LinearLoss":
         return self.changed(axis_name=self.axis_name + axis_name)
 
-    def fused(
-        self, functions: ir.SymbolTable, *sources: Batch
-    ) -> tuple["LinearLoss", tuple[Batch, ...]] | None:
-        return (
-            (self.changed(is_tied=True), sources) if is_transposed(sources[0].layer.weights.value) else None
-        )
-
     def changed(self, **blocking: Tree) -> "LinearLoss":
         return dataclasses.replace(self, blocking=self.blocking._replace(**blocking))
-
-
-_FLOAT32 = np.dtype(np.float32)
-_ANY_ROWS = RowCall(lambda row, x: row.sum(x), jax.tree.structure([0]), (0,), True, (_FLOAT32,), _FLOAT32)
-
-
-@dataclasses.dataclass(frozen=True)
-class _WithRowKernel(Kernel):
-    """The loop is the reference. Its blocks of logits go to row kernels, if this machine runs any."""
-
-    op: LinearLoss
-    platform: Platform
-    rows: Kernel
-
-    def unsupported(self, *types: Batch) -> str | None:
-        return self.rows.unsupported(jax.ShapeDtypeStruct(types[0].layer.weights.shape[1:], _FLOAT32))
-
-    def __call__(self, *arguments: Batch) -> tuple[Array, Layer]:
-        return self.op.reference(self.platform, *arguments)
-
-    def prepare_to_load(self) -> None:
-        self.rows.prepare_to_load()

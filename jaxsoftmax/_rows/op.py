@@ -2,18 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 from jax import Array
-from jax.interpreters.mlir import ir
 
 from jaxsoftmax._core.dims import ArrayType, Dims, ResultType, numbered
-from jaxsoftmax._core.op import AxisNames, Implementation, Kernel, Op, Platform
+from jaxsoftmax._core.op import AxisNames, Implementation, Op, Platform
 from jaxsoftmax._core.primitive import bind
-from jaxsoftmax._core.producers import Source
 from jaxsoftmax._core.sharded_types import vary_over, varying_axes
-from jaxsoftmax._rows import reference, reference_gpu, split_rows
+from jaxsoftmax._rows import reference, reference_gpu
 from jaxsoftmax._rows.call import Formula, RowCall, joint_shape
 
 
@@ -30,6 +28,11 @@ class RowOp(Op):
 
     call: RowCall
     transposed: Transpose | None = None
+
+    kernel_classes: ClassVar = {
+        "cpu": "jaxsoftmax._rows.cpu.kernel:CpuRowKernel",
+        "cuda": "jaxsoftmax._rows.gpu.kernel:GpuRowKernel",
+    }
 
     @property
     def name(self) -> str:
@@ -49,30 +52,12 @@ class RowOp(Op):
         evaluate = reference_gpu.evaluate if platform == "cuda" else reference.evaluate
         return reference.on_whole_arrays(evaluate, self.call, operands)
 
-    def kernels(self, platform: Platform) -> Sequence[Kernel]:
-        whole_rows = dataclasses.replace(self.call, axis_name=())
-        kernel: Kernel
-        if platform == "cpu":
-            from jaxsoftmax._rows.cpu.kernel import CpuRowKernel
-
-            kernel = CpuRowKernel(whole_rows)
-        elif platform == "cuda":
-            from jaxsoftmax._rows.gpu.kernel import GpuRowKernel
-
-            kernel = GpuRowKernel(whole_rows)
-        else:
-            return []
-        return [split_rows.OverDevices(self.call, kernel, self._run_pass) if self.axis_name else kernel]
-
-    def _run_pass(self, call: RowCall, operands: Sequence[Array]) -> list[Array]:
-        return apply(call, operands, self.implementation)
-
     def across(self, axis_name: AxisNames) -> "RowOp":
-        return self._with(axis_name=self.axis_name + axis_name)
+        return self.changed(axis_name=self.axis_name + axis_name)
 
     def with_batch_axis(self, axis: int) -> tuple["RowOp", int]:
         """The axis stays where the logits have it, which saves transposing them."""
-        return self._with(axes=tuple(own + (own >= axis) for own in self.call.axes)), axis
+        return self.changed(axes=tuple(own + (own >= axis) for own in self.call.axes)), axis
 
     def conform(self, *operands: Array) -> tuple[Array, ...]:
         """The last operand gets the shape, and varies over the axes, of the transpose's result."""
@@ -87,19 +72,11 @@ class RowOp(Op):
         assert self.transposed is not None
         *residuals, linear = operands
         formula, reduces = self.transposed
-        backward = self._with(formula=formula, reduces=reduces, result_dtypes=(linear.dtype,))
+        backward = self.changed(formula=formula, reduces=reduces, result_dtypes=(linear.dtype,))
         forward = Transpose(self.call.formula, self.call.reduces)
         return bind(dataclasses.replace(backward, transposed=forward), *residuals, *cotangents)[0]
 
-    def fused(self, functions: ir.SymbolTable, *sources: Source) -> tuple["RowOp", tuple[Source, ...]] | None:
-        if self.axis_name or self.implementation == "xla":
-            return None
-        from jaxsoftmax._rows import fusion
-
-        fused = fusion.fuse(self.call, sources, functions)
-        return fused and (dataclasses.replace(self, call=fused[0]), tuple(fused[1]))
-
-    def _with(self, **changes: object) -> "RowOp":
+    def changed(self, **changes: object) -> "RowOp":
         return dataclasses.replace(self, call=dataclasses.replace(self.call, **changes))  # type: ignore[arg-type]
 
 

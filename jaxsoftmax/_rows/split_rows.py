@@ -1,6 +1,7 @@
 """Runs kernels on rows that come in parts: for each pass, one kernel and a merge of its reductions."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -8,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsoftmax._core.dims import ArrayType, Tree
-from jaxsoftmax._core.op import Kernel
+from jaxsoftmax._core.dims import Tree
 from jaxsoftmax._rows.call import Formula, Row, RowCall, joint_shape
+from jaxsoftmax._rows.op import RowOp, apply
 from jaxsoftmax._rows.reference import ArrayRow
 from jaxsoftmax._rows.resumed_row import ResumedRow
 from jaxsoftmax._rows.schedule import schedule
@@ -20,34 +21,18 @@ Merge = Callable[[tuple[bool, ...], list[Array]], list[Array]]
 """Takes whether each reduction of a stage is a maximum, and each part's share of them."""
 
 
-@dataclasses.dataclass(frozen=True)
-class OverDevices(Kernel):
-    """For rows that are split over `call.axis_name`."""
+def over_devices(op: RowOp, operands: Sequence[Array]) -> list[Array]:
+    """For rows that are split over `op.axis_name`."""
 
-    call: RowCall
-    on_whole_rows: Kernel
-    run_pass: Runner
-
-    def unsupported(self, *types: ArrayType) -> str | None:
-        return self.on_whole_rows.unsupported(*types)
-
-    def is_faster(self, *types: ArrayType) -> bool:
-        return self.on_whole_rows.is_faster(*types)
-
-    def prepare_to_load(self) -> None:
-        self.on_whole_rows.prepare_to_load()
-
-    def __call__(self, *operands: Array) -> list[Array]:
-        shape, axis_name = joint_shape(operands), self.call.axis_name
-        local = dataclasses.replace(self.call, axis_name=(), fuses=False, donated=None)
-        length = math.prod(shape[axis] for axis in local.axes)
-        start = jnp.reshape(length * lax.axis_index(axis_name), (1,) * len(shape))
-        known = _reductions(self.run_pass, local, self._merge, operands, start)
-        return _results(self.run_pass, local, operands, start, known)
-
-    def _merge(self, are_maxima: tuple[bool, ...], parts: list[Array]) -> list[Array]:
+    def merge(are_maxima: tuple[bool, ...], parts: list[Array]) -> list[Array]:
         pairs = zip(are_maxima, parts, strict=True)
-        return [(lax.pmax if is_max else lax.psum)(part, self.call.axis_name) for is_max, part in pairs]
+        return [(lax.pmax if is_max else lax.psum)(part, op.axis_name) for is_max, part in pairs]
+
+    run = functools.partial(apply, implementation=op.implementation)
+    shape, local = joint_shape(operands), op.changed(axis_name=(), fuses=False, donated=None).call
+    length = math.prod(shape[axis] for axis in local.axes)
+    start = jnp.reshape(length * lax.axis_index(op.axis_name), (1,) * len(shape))
+    return _results(run, local, operands, start, _reductions(run, local, merge, operands, start))
 
 
 def over_axes(run: Runner, call: RowCall, operands: Sequence[Array], first_inner: int) -> list[Array]:

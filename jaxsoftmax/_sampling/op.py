@@ -5,15 +5,14 @@ Classes lie along the last axis, and each device gets whole rows. Neither is dif
 
 import abc
 import dataclasses
-from collections.abc import Sequence
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import numpy as np
 from jax import Array
 
 from jaxsoftmax._core.dims import Dims, ResultType, Tree, numbered
-from jaxsoftmax._core.op import Kernel, Op, Platform
+from jaxsoftmax._core.op import Op, Platform
 from jaxsoftmax._rows import working_dtype
 from jaxsoftmax._rows.call import joint_shape
 from jaxsoftmax._rows.reference import ArrayRow, broadcast, pin
@@ -21,8 +20,10 @@ from jaxsoftmax._sampling import blocks, search
 from jaxsoftmax._sampling.cut import Cut
 
 
-class _WholeRows(Op):
+class WholeRowOp(Op):
     """Its first argument is `Logits`. All arrays have one rank, and broadcast."""
+
+    kernel_classes: ClassVar = {"cpu": "jaxsoftmax._sampling.cpu.kernel:WholeRowKernel"}
 
     @abc.abstractmethod
     def result_dtypes(self, dtype: np.dtype) -> Tree: ...
@@ -48,19 +49,12 @@ class _WholeRows(Op):
         types = self.dims(*arguments).results
         return jax.tree.map(lambda x, kind: broadcast(x, kind.shape).astype(kind.dtype), results, types)
 
-    def kernels(self, platform: Platform) -> Sequence[Kernel]:
-        if platform != "cpu":
-            return []
-        from jaxsoftmax._sampling.cpu.kernel import WholeRowKernel
-
-        return [WholeRowKernel(self.name, self.dims)]
-
     def with_batch_axis(self, axis: int) -> tuple[Self, int]:
         return self, 0
 
 
 @dataclasses.dataclass(frozen=True)
-class Search(_WholeRows):
+class Search(WholeRowOp):
     """Takes the logits, top-k and top-p, and finds their `Cut`."""
 
     name = "search"
@@ -73,7 +67,7 @@ class Search(_WholeRows):
 
 
 @dataclasses.dataclass(frozen=True)
-class BlockMasses(_WholeRows):
+class BlockMasses(WholeRowOp):
     """Takes the logits and their `Cut`, and adds up the kept weights in each block of classes."""
 
     name = "block_masses"

@@ -4,15 +4,14 @@ Each takes int32 ids of shape `(entries,)`, then arrays of shape `(entries, widt
 """
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Self
+from typing import ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxsoftmax._core.derivatives import with_jvp
 from jaxsoftmax._core.dims import ArrayType, Dims, ResultType, Tree
-from jaxsoftmax._core.op import AxisNames, Kernel, Op, Platform
+from jaxsoftmax._core.op import AxisNames, Op, Platform
 from jaxsoftmax._core.primitive import bind
 from jaxsoftmax._segments import reference
 from jaxsoftmax._segments.reference import Normalised, Segments
@@ -35,6 +34,8 @@ class Normalise(_SegmentOp):
     wanted: Normalised
     """True for each result that it is to give."""
 
+    kernel_classes: ClassVar = {"cpu": "jaxsoftmax._segments.cpu.kernel:NormaliseKernel"}
+
     @property
     def name(self) -> str:
         return "segment_logsumexp" if self.wanted.logsumexp else "segment_softmax"
@@ -52,19 +53,13 @@ class Normalise(_SegmentOp):
         top, excess, probabilities = reference.summarise(ids, x, self.segments.total, in_float64)
         return self.wanted.among(*reference.finish(self.segments, ids, top, excess, probabilities))
 
-    def kernels(self, platform: Platform) -> Sequence[Kernel]:
-        if platform != "cpu":
-            return []
-        from jaxsoftmax._segments.cpu.kernel import NormaliseKernel
-
-        return [NormaliseKernel(self.segments, self.wanted)]
-
 
 @dataclasses.dataclass(frozen=True)
 class Jacobian(_SegmentOp):
     """Takes the ids, the probabilities and a vector."""
 
     name = "segment_softmax"
+    kernel_classes: ClassVar = {"cpu": "jaxsoftmax._segments.cpu.kernel:JacobianKernel"}
 
     def dims(self, *types: ArrayType) -> Dims:
         result = ResultType("entries width", types[1].shape, types[1].dtype)
@@ -72,13 +67,6 @@ class Jacobian(_SegmentOp):
 
     def reference(self, platform: Platform, *arrays: Array) -> Array:
         return reference.jacobian(self.segments, *arrays)
-
-    def kernels(self, platform: Platform) -> Sequence[Kernel]:
-        if platform != "cpu":
-            return []
-        from jaxsoftmax._segments.cpu.kernel import JacobianKernel
-
-        return [JacobianKernel(self.segments)]
 
     def transpose(self, cotangent: Array, *arguments: Array) -> Array:
         """The Jacobian is symmetric."""

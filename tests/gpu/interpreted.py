@@ -27,7 +27,7 @@ def plans(monkeypatch):
     def run(*operands, call):
         if call.op.implementation != "kernel":
             return compiled(*operands, call=call)
-        assert GpuRowKernel(call.op.call).unsupported_on_any_card(*operands) is None
+        assert GpuRowKernel(call.op).unsupported_on_any_card(*operands) is None
         results, plan = interpreter.run(call.op.call, operands)
         used.append(plan)
         return results

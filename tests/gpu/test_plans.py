@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxsoftmax._gpu.team_plan import Card
-from jaxsoftmax._rows.gpu.layout import Layout
+from jaxsoftmax._rows.gpu.layout import RowLayout
 from jaxsoftmax._rows.gpu.plan import plan
 
 sizes = st.integers(1, 40) | st.integers(1, 5000) | st.integers(1, 3_000_000)
@@ -17,7 +17,7 @@ dtypes = st.lists(st.sampled_from(["bool", "bfloat16", "float32", "float64"]), m
 @given(sizes, sizes, st.just(1) | sizes, dtypes)
 def test_a_plan_fits_the_card_and_covers_the_row(outer, length, inner, dtypes):
     operands = [jax.ShapeDtypeStruct((outer, length, inner), dtype) for dtype in dtypes]
-    layout = Layout.of(operands, (1,))
+    layout = RowLayout.of(operands, (1,))
     p = plan(Card(), layout, operands, operands[:1])
 
     assert p.threads in (128, 256, 512, 1024)

@@ -9,9 +9,10 @@ from jax import Array
 
 from jaxsoftmax._attention.cpu import backward, forward
 from jaxsoftmax._attention.cpu.task import AttentionSizes, HeadShape, Task
+from jaxsoftmax._attention.op import AttentionOp
 from jaxsoftmax._attention.operands import Operands, Result, axes_of, batch_of, by_name
 from jaxsoftmax._core.dims import ArrayType, Tree
-from jaxsoftmax._cpu.launch import CpuKernel, Launched, Strided, launch
+from jaxsoftmax._cpu.launch import Body, CpuKernel, Launched, Strided, Tasks, launch
 from jaxsoftmax._cpu.simd import Value, ceil_divide
 
 _MOST_FEATURES = 512  # This many take about 3 MB of workspace in each thread.
@@ -21,38 +22,33 @@ _WORK_PER_THREAD = 2**20  # Multiplications that take about as long as waking a 
 _WORK_PER_CLAIM = 2**17
 
 
-@dataclasses.dataclass(frozen=True)
-class AttentionKernel(CpuKernel):
+class AttentionKernel(CpuKernel[AttentionOp]):
     """The forward kernel or, if an `Adjoint` follows the operands, the backward one."""
-
-    with_bias: bool
 
     def unsupported(self, *types: Tree) -> str | None:
         operands = types[0]
         if operands.lengths["h"] * operands.dtype.itemsize > 4 * _MOST_FEATURES:
             return f"a head may have at most {4 * _MOST_FEATURES // operands.dtype.itemsize} features"
-        if self.with_bias and operands.bias.shape[-1] != operands.lengths["s"]:
+        bias = by_name(self.op.result_types(operands)).get("bias")
+        if bias is not None and bias.shape[-1] != operands.lengths["s"]:
             return "a bias that is broadcast over the keys has no kernel for its gradient"
         return super().unsupported(*types)
 
     def __call__(self, *arguments: Tree) -> Result | Operands:
         operands, *adjoint = arguments
         batch, lengths = batch_of(arguments), operands.lengths
-        results = operands.gradient_types(self.with_bias) if adjoint else operands.result_types()
+        results = self.op.result_types(operands)
         heads, rows = math.prod(batch) * lengths["k"], lengths["t"] * lengths["g"]
         parts = max(min(_ENOUGH_TASKS // heads, rows // _FEWEST_ROWS), 1)
         if not adjoint:
             parts = max(parts, ceil_divide(rows, forward.MOST_ROWS))
-        elif self.with_bias and results.bias.shape[-2] == 1:
+        elif results.bias is not None and results.bias.shape[-2] == 1:
             parts = 1  # All rows add to the same entries.
 
         work = (
             max(rows, 8) * max(lengths["s"], 16) * max(lengths["h"], 16)
         )  # For one head; vectors are whole.
         sizes = AttentionSizes(
-            tasks=heads * parts,
-            tasks_per_claim=1 + _WORK_PER_CLAIM // work,
-            most_threads=1 + heads * work // _WORK_PER_THREAD,
             batch=batch,
             key_heads=lengths["k"],
             parts=parts,
@@ -65,7 +61,8 @@ class AttentionKernel(CpuKernel):
         narrow = frozenset(name for name, x in given.items() if x.shape[-1] == 1)
         outputs = {name: _output(name, x, batch, parts) for name, x in by_name(results).items()}
         flat = launch(
-            _Body(bool(adjoint), HeadShape(operands.dtype, lengths["h"], lengths["g"], narrow)),
+            _AttentionBody(bool(adjoint), HeadShape(operands.dtype, lengths["h"], lengths["g"], narrow)),
+            tasks=Tasks(heads * parts, 1 + heads * work // _WORK_PER_THREAD, 1 + _WORK_PER_CLAIM // work),
             sizes=sizes,
             inputs={name: _input(name, x) for name, x in given.items()},
             outputs=outputs,
@@ -92,16 +89,13 @@ def _output(name: str, x: ArrayType, batch: tuple[int, ...], parts: int) -> Stri
 
 
 @dataclasses.dataclass(frozen=True)
-class _Body:
+class _AttentionBody(Body[AttentionSizes]):
     is_backward: bool
     head: HeadShape
 
     @property
     def name(self) -> str:
         return "attention_backward" if self.is_backward else "attention"
-
-    def main(self, call: Launched[AttentionSizes]) -> None:
-        call.run_tasks(call.sizes.tasks, call.sizes.most_threads, call.sizes.tasks_per_claim)
 
     def task(self, call: Launched[AttentionSizes], number: Value) -> None:
         (backward.differentiate if self.is_backward else forward.attend)(Task(self.head, call, number))

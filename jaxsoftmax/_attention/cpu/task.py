@@ -30,9 +30,6 @@ class HeadShape(NamedTuple):
 
 
 class AttentionSizes(NamedTuple):
-    tasks: Number
-    tasks_per_claim: Number
-    most_threads: Number
     batch: tuple[Number, ...]
     key_heads: Number
     parts: Number
@@ -74,7 +71,7 @@ class HeadMatrix:
 class Task:
     def __init__(self, head: HeadShape, call: Launched[AttentionSizes], number: Value):
         self.head, self.lanes, sizes = head, processor().lanes(head.dtype), call.sizes
-        number = sizes.tasks - 1 - number  # Causal attention's last rows take longest, so they go first.
+        number = call.tasks.total - 1 - number  # Causal attention's last rows take longest, so they go first.
         batch = {f"b{axis}": size for axis, size in enumerate(sizes.batch)}
         place = coordinates(number, batch | {"k": sizes.key_heads, "part": sizes.parts})
         first_row = place["part"] * sizes.part_rows

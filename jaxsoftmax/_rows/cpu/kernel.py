@@ -7,17 +7,21 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 from jax import Array
+from jax.interpreters.mlir import ir
 
 from jaxsoftmax._core import expressions
 from jaxsoftmax._core.dims import ArrayType
 from jaxsoftmax._core.expressions import ancestors
+from jaxsoftmax._core.producers import Source, is_lowering_main
 from jaxsoftmax._cpu import compiler
 from jaxsoftmax._cpu.launch import CpuKernel, Strided, launch
 from jaxsoftmax._rows import split_rows
 from jaxsoftmax._rows.call import RowCall, joint_shape, whole_over
+from jaxsoftmax._rows.cpu import fusion
 from jaxsoftmax._rows.cpu.memory import prepare_memory
 from jaxsoftmax._rows.cpu.plan import TilePlan, dimensions, plan_tiles
 from jaxsoftmax._rows.cpu.tasks import RowBody
+from jaxsoftmax._rows.op import RowOp
 from jaxsoftmax._rows.schedule import schedule
 
 _FEWEST_ENTRIES = 12  # Plain JAX is as fast on fewer, and needs no compiler of ours.
@@ -26,26 +30,37 @@ _LONG_FORMULA = 180  # Operations. XLA would hand even a few entries of so much 
 _SMALLEST_TILE = 128  # Entries. With fewer, expanding a broadcast operand costs less than starting each tile.
 
 
-@dataclasses.dataclass(frozen=True)
-class CpuRowKernel(CpuKernel):
-    call: RowCall
-
+class CpuRowKernel(CpuKernel[RowOp]):
     def is_faster(self, *types: ArrayType) -> bool:
-        is_long = len(ancestors(schedule(self.call, types).results)) >= _LONG_FORMULA
-        fewest = _FEWEST_ENTRIES if self.call.runs_once else _FEWEST_IN_A_LOOP
+        is_long = len(ancestors(schedule(self.op.call, types).results)) >= _LONG_FORMULA
+        fewest = _FEWEST_ENTRIES if self.op.call.runs_once else _FEWEST_IN_A_LOOP
         return is_long or math.prod(joint_shape(types)) >= fewest
 
     def unsupported(self, *types: ArrayType) -> str | None:
-        nodes = ancestors(schedule(self.call, types).results)
-        dtypes = [*(x.dtype for x in types), *self.call.result_dtypes, *(node.dtype for node in nodes)]
-        return compiler.unsupported(dtypes) or expressions.unsupported(nodes)
-
-    def is_fragmented(self, *types: ArrayType) -> bool:
-        """Whether broadcast operands or scattered axes would leave it only short runs to work on."""
-        return _has_scattered_rows(self.call, types) or _has_tiny_tiles(plan_tiles(self.call, types))
+        call = self.op.call
+        nodes = ancestors(schedule(call, types).results)
+        reason = super().unsupported(*types, *nodes) or compiler.unsupported(call.result_dtypes)
+        return reason or expressions.unsupported(nodes)
 
     def __call__(self, *operands: Array) -> list[Array]:
-        return _run_formula(self.call, operands)
+        if self.op.axis_name:
+            return split_rows.over_devices(self.op, operands)
+        return _run_formula(self.op.call, operands)
+
+    def fused(self, functions: ir.SymbolTable, *sources: Source) -> tuple[RowOp, list[Source]] | None:
+        kernel = CpuRowKernel(self.op.changed(runs_once=is_lowering_main()))
+        is_used = 0 not in joint_shape(sources) and kernel.is_faster(*sources)
+        if self.op.axis_name or not is_used or kernel.unsupported(*sources):
+            return None
+        call, arrays = fusion.fuse(kernel.op.call, list(sources), functions, _runs_well)
+        return dataclasses.replace(self.op, call=call), arrays
+
+
+def _runs_well(call: RowCall, operands: Sequence[ArrayType]) -> bool:
+    """Broadcast operands or scattered axes may leave a kernel only short runs to work on."""
+    if CpuRowKernel(RowOp(call)).unsupported(*operands) or _has_scattered_rows(call, operands):
+        return False
+    return not _has_tiny_tiles(plan_tiles(call, operands))
 
 
 def _has_scattered_rows(call: RowCall, operands: Sequence[ArrayType]) -> bool:
@@ -77,6 +92,7 @@ def _run_formula(call: RowCall, operands: Sequence[Array]) -> list[Array]:
     arrays = list(map(Strided, types, plan.array_dims))
     return launch(
         RowBody(plan.variant),
+        tasks=plan.tasks,
         sizes=plan.sizes,
         inputs=arrays[: len(operands)],
         outputs=arrays[len(operands) :],

@@ -10,21 +10,14 @@ import numpy as np
 
 from jaxsoftmax._core.dims import ArrayType
 from jaxsoftmax._cpu import pages
-from jaxsoftmax._cpu.launch import Launched, launch
-from jaxsoftmax._cpu.simd import Value
+from jaxsoftmax._cpu.launch import Body, Tasks, launch
 
 
 @dataclasses.dataclass(frozen=True)
-class _Idle:
+class _PrepareMemory(Body[None]):
     """It need do nothing, since every launch asks for its outputs' pages."""
 
     name = "prepare_memory"
-
-    def main(self, call: Launched[None]) -> None:
-        pass
-
-    def task(self, call: Launched[None], number: Value) -> None:
-        pass
 
 
 def prepare_memory(arrays: Sequence[ArrayType]) -> None:
@@ -36,4 +29,6 @@ def prepare_memory(arrays: Sequence[ArrayType]) -> None:
     sizes = [math.prod(x.shape) * x.dtype.itemsize for x in arrays]
     large = [jax.ShapeDtypeStruct((size,), np.int8) for size in sizes if size >= pages.SMALLEST_ARRAY]
     if large and sys.platform == "linux":
-        launch(_Idle(), sizes=None, inputs=None, outputs=large, has_side_effect=True)
+        launch(
+            _PrepareMemory(), tasks=Tasks(0, 1), sizes=None, inputs=None, outputs=large, has_side_effect=True
+        )

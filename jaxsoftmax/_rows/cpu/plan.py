@@ -17,6 +17,7 @@ import numpy as np
 from jaxsoftmax._core.dims import ArrayType
 from jaxsoftmax._core.expressions import ancestors
 from jaxsoftmax._cpu.compiler import CACHE_LINE, processor
+from jaxsoftmax._cpu.launch import Tasks
 from jaxsoftmax._cpu.pages import HUGE_PAGE
 from jaxsoftmax._cpu.simd import Number, ceil_divide, round_up
 from jaxsoftmax._rows.call import RowCall, joint_shape
@@ -99,11 +100,8 @@ class TileSizes(NamedTuple):
     last_rows: Number
     """How many folded rows have a last entry."""
     tile_rows: Number
-    tiles: Number
     chunk_length: Number
     chunks: Number
-    tiles_per_claim: Number
-    most_threads: Number
     width: Number
     """As in `layouts.Tiling`."""
     outer: tuple[Number, ...]
@@ -112,13 +110,15 @@ class TileSizes(NamedTuple):
 
 class TilePlan(NamedTuple):
     variant: Variant
+    tasks: Tasks
+    """One for each tile."""
     sizes: TileSizes
     array_dims: list[dict[str, int]]
     """The dimensions of each operand and result: "entry", "row", "outer0" and so on."""
 
     @property
     def scratch_bytes(self) -> int:
-        return self.sizes.tiles * tile_scratch_bytes(self.variant, self.sizes) if self.variant.chunked else 0
+        return self.tasks.total * tile_scratch_bytes(self.variant, self.sizes) if self.variant.chunked else 0
 
 
 class Dimension(NamedTuple):
@@ -176,11 +176,8 @@ def plan_tiles(call: RowCall, operands: Sequence[ArrayType]) -> TilePlan:
         true_rows=rows // folds,
         last_rows=((dims[row].size - 1) % folds + 1) * rows // folds,
         tile_rows=tile_rows,
-        tiles=tiles,
         chunk_length=chunk_length,
         chunks=ceil_divide(length, chunk_length),
-        tiles_per_claim=max(1, claim // tile),
-        most_threads=max(1, math.prod(shape) // _ENTRIES_PER_THREAD),
         width=width,
         outer=tuple(dims[i].size for i in outer),
     )
@@ -208,7 +205,8 @@ def plan_tiles(call: RowCall, operands: Sequence[ArrayType]) -> TilePlan:
         {names.get(i, "row in block"): d.size if d.varies[array] else 1 for i, d in enumerate(dims)}
         for array in range(len(shapes))
     ]
-    return TilePlan(variant, sizes, array_dims)
+    tasks = Tasks(tiles, max(1, math.prod(shape) // _ENTRIES_PER_THREAD), max(1, claim // tile))
+    return TilePlan(variant, tasks, sizes, array_dims)
 
 
 def _blocks_to_join(blocks: Dimension, rows: Dimension, lanes: int) -> int:

@@ -4,7 +4,7 @@ import dataclasses
 
 from jaxsoftmax._cpu import simd, threads
 from jaxsoftmax._cpu.compiler import CACHE_LINE
-from jaxsoftmax._cpu.launch import Launched
+from jaxsoftmax._cpu.launch import Body, Launched
 from jaxsoftmax._cpu.simd import Value
 from jaxsoftmax._rows.cpu import short_rows
 from jaxsoftmax._rows.cpu.layouts import Layout
@@ -16,7 +16,7 @@ _TILES_PER_THREAD = 4  # With fewer, threads share the chunks of a tile rather t
 
 
 @dataclasses.dataclass(frozen=True)
-class RowBody:
+class RowBody(Body[TileSizes]):
     variant: Variant
 
     @property
@@ -24,17 +24,18 @@ class RowBody:
         return self.variant.name
 
     def main(self, call: Launched[TileSizes]) -> None:
-        sizes = call.sizes
-        tasks, claim = sizes.tiles, sizes.tiles_per_claim
-        if self.variant.chunked:
-            for tile in simd.loop(0, sizes.tiles):
-                simd.store(self._scratch(call, tile), simd.constant(0))
-            workers = simd.lesser(call.frame.thread_count(), sizes.most_threads)
-            per_tile = sizes.chunks * self.variant.passes
-            enough = (sizes.tiles >= workers * _TILES_PER_THREAD) | (sizes.tiles % workers).equals(0)
-            tasks = sizes.tiles * per_tile
-            claim = simd.where(enough, per_tile * simd.lesser(claim, sizes.tiles // workers), 1)
-        call.run_tasks(tasks, sizes.most_threads, claim)
+        if not self.variant.chunked:
+            return super().main(call)
+        tiles, most_threads, claim = call.tasks
+        for tile in simd.loop(0, tiles):
+            simd.store(self._scratch(call, tile), simd.constant(0))
+        workers, per_tile = (
+            simd.lesser(call.frame.thread_count(), most_threads),
+            call.sizes.chunks * self.variant.passes,
+        )
+        enough = (tiles >= workers * _TILES_PER_THREAD) | (tiles % workers).equals(0)
+        claim = simd.where(enough, per_tile * simd.lesser(claim, tiles // workers), 1)
+        threads.run_tasks(call.frame, tiles * per_tile, most_threads, claim)
 
     def task(self, call: Launched[TileSizes], number: Value) -> None:
         variant = self.variant

@@ -1,6 +1,5 @@
 """Says when the GPU kernel can and should run a row formula, and launches it."""
 
-import dataclasses
 import math
 
 import jax.numpy as jnp
@@ -13,9 +12,11 @@ from jaxsoftmax._core.expressions import REDUCTIONS, ancestors
 from jaxsoftmax._core.op import Kernel
 from jaxsoftmax._gpu import device
 from jaxsoftmax._gpu.team_plan import Card
-from jaxsoftmax._rows.call import RowCall, joint_shape
-from jaxsoftmax._rows.gpu.layout import Layout, are_adjacent, result_types
+from jaxsoftmax._rows import split_rows
+from jaxsoftmax._rows.call import joint_shape
+from jaxsoftmax._rows.gpu.layout import RowLayout, are_adjacent, result_types
 from jaxsoftmax._rows.gpu.plan import plan
+from jaxsoftmax._rows.op import RowOp
 from jaxsoftmax._rows.schedule import schedule
 
 _CARD = Card()
@@ -25,34 +26,31 @@ _LONG_ROW = 2**15  # From here on the kernel beat XLA even at a formula with no 
 _INDEX_LIMIT = 2**31 - 2**16  # Rows and columns are counted in int32, which a team may overshoot.
 
 
-@dataclasses.dataclass(frozen=True)
-class GpuRowKernel(Kernel):
-    call: RowCall
-
+class GpuRowKernel(Kernel[RowOp]):
     def unsupported(self, *types: ArrayType) -> str | None:
         return device.unsupported() or self.unsupported_on_any_card(*types)
 
     def unsupported_on_any_card(self, *types: ArrayType) -> str | None:
-        shape, nodes = joint_shape(types), ancestors(schedule(self.call, types).results)
-        length = math.prod(shape[axis] for axis in self.call.axes)
+        shape, nodes = joint_shape(types), ancestors(schedule(self.op.call, types).results)
+        length = math.prod(shape[axis] for axis in self.op.call.axes)
         if max(length, math.prod(shape) // length) > _INDEX_LIMIT:
             return f"GPU kernels take at most {_INDEX_LIMIT} rows, and as many entries in each"
         for node in nodes:
             if not _is_supported(node.dtype) or (node.operation in REDUCTIONS and node.dtype.itemsize < 4):
                 return f"GPU kernels have no `{node.operation}` of {node.dtype}"
-        for dtype in self.call.result_dtypes:
+        for dtype in self.op.call.result_dtypes:
             if not _is_supported(dtype):
                 return f"GPU kernels cannot write {dtype}"
         return expressions.unsupported(nodes)
 
     def is_faster(self, *types: ArrayType) -> bool:
         """A kernel wins wherever its first operand fits in shared memory, and there is enough to do."""
-        call, shape = self.call, joint_shape(types)
+        call, shape = self.op.call, joint_shape(types)
         if call.fuses_on_gpu or call.compute_dtype != jnp.float32:
             return False
         if math.prod(shape) < _FEWEST_ENTRIES or not are_adjacent(call.axes, shape):
             return False
-        layout, work = Layout.of(types, call.axes), schedule(call, types)
+        layout, work = RowLayout.of(types, call.axes), schedule(call, types)
         if not work.stages and layout.length < _LONG_ROW:
             return False
         if any(node.operation.startswith("shift") for node in ancestors(work.results)):
@@ -60,11 +58,13 @@ class GpuRowKernel(Kernel):
         return 0 in plan(_CARD, layout, types, result_types(call, shape)).staged
 
     def __call__(self, *operands: Array) -> list[Array]:
+        if self.op.axis_name:
+            return split_rows.over_devices(self.op, operands)
         # Pallas is slow to import, and older JAX has no such Mosaic GPU.
         from jaxsoftmax._gpu import hopper
         from jaxsoftmax._rows.gpu import program
 
-        return program.launch(hopper, _CARD, self.call, operands)
+        return program.launch(hopper, _CARD, self.op.call, operands)
 
 
 def _is_supported(dtype: np.dtype) -> bool:

@@ -12,7 +12,7 @@ from jaxsoftmax._rows.call import RowCall, joint_shape
 
 
 @dataclasses.dataclass(frozen=True)
-class View:
+class ArrayView:
     """One array, flattened. Strides count entries, and are 0 wherever the array is broadcast."""
 
     dtype: np.dtype
@@ -24,7 +24,7 @@ class View:
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class RowLayout:
     """A joint shape, with the axes that form a row merged into one."""
 
     before: tuple[int, ...]
@@ -34,7 +34,7 @@ class Layout:
     axes: tuple[int, ...]
 
     @staticmethod
-    def of(operands: Sequence[ArrayType], axes: tuple[int, ...]) -> "Layout":
+    def of(operands: Sequence[ArrayType], axes: tuple[int, ...]) -> "RowLayout":
         """The axes must be adjacent: see `are_adjacent`."""
         shape = joint_shape(operands)
         first = min((axis for axis in axes if shape[axis] > 1), default=len(shape))
@@ -42,7 +42,7 @@ class Layout:
         after = tuple(
             size for axis, size in enumerate(shape) if axis > first and axis not in axes and size > 1
         )
-        return Layout(before, math.prod(shape[axis] for axis in axes), after, shape, axes)
+        return RowLayout(before, math.prod(shape[axis] for axis in axes), after, shape, axes)
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -52,7 +52,7 @@ class Layout:
     def rows(self) -> int:
         return math.prod(self.batch)
 
-    def view(self, array: ArrayType) -> View:
+    def view(self, array: ArrayType) -> ArrayView:
         """The array must span all of the row's axes or none of them."""
         shape = array.shape
         strides = {
@@ -62,7 +62,7 @@ class Layout:
         }
         along_row = [stride for axis, stride in strides.items() if axis in self.axes]
         across_rows = tuple(stride for axis, stride in strides.items() if axis not in self.axes)
-        return View(array.dtype, across_rows, min(along_row, default=0), shape == self.shape)
+        return ArrayView(array.dtype, across_rows, min(along_row, default=0), shape == self.shape)
 
 
 def result_types(call: RowCall, shape: tuple[int, ...]) -> list[jax.ShapeDtypeStruct]:

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 from jaxsoftmax._core.dims import ArrayType
 from jaxsoftmax._gpu.team_plan import Card, TeamPlan
-from jaxsoftmax._rows.gpu.layout import Layout
+from jaxsoftmax._rows.gpu.layout import RowLayout
 
 
-def plan(card: Card, layout: Layout, operands: Sequence[ArrayType], results: Sequence[ArrayType]) -> TeamPlan:
+def plan(
+    card: Card, layout: RowLayout, operands: Sequence[ArrayType], results: Sequence[ArrayType]
+) -> TeamPlan:
     sizes = {i: x.dtype.itemsize for i, x in enumerate(operands) if layout.view(x).stride}
     widest = max((x.dtype.itemsize for x in (*operands, *results) if layout.view(x).stride), default=4)
     row_bytes = layout.length * max(sum(sizes.values()), widest)
@@ -54,14 +56,14 @@ def _staged(sizes: dict[int, int], room: int) -> tuple[int, ...]:
     return tuple(staged)
 
 
-def _spacing(card: Card, layout: Layout, row_bytes: int, itemsize: int) -> int:
+def _spacing(card: Card, layout: RowLayout, row_bytes: int, itemsize: int) -> int:
     """Neighbouring threads take neighbouring rows: fewer if they are long, but at least a sector."""
     fitting = _round_down(card.largest_cluster * 2 * card.smallest_block * card.thread_bytes // row_bytes)
     wanted = min(max(fitting, card.sector_bytes // itemsize), card.spacing_bytes // itemsize)
     return min(wanted, card.warp, _round_up(math.prod(layout.after)))
 
 
-def _team_size(card: Card, layout: Layout, row_bytes: int, packet: int, spacing: int) -> int:
+def _team_size(card: Card, layout: RowLayout, row_bytes: int, packet: int, spacing: int) -> int:
     # Interleaved rows are moved an entry at a time, so narrow entries take no less work than float32.
     entry_bytes = 4 if spacing == 1 else min(row_bytes // layout.length, 4)
     thread_bytes = card.thread_bytes * entry_bytes // 4

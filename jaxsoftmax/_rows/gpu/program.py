@@ -20,7 +20,7 @@ from jaxsoftmax._gpu.partials import Partial
 from jaxsoftmax._gpu.team import Team
 from jaxsoftmax._gpu.team_plan import Card
 from jaxsoftmax._rows.call import RowCall, joint_shape, whole_over
-from jaxsoftmax._rows.gpu.layout import Layout, View, are_adjacent, result_types
+from jaxsoftmax._rows.gpu.layout import ArrayView, RowLayout, are_adjacent, result_types
 from jaxsoftmax._rows.gpu.plan import plan
 from jaxsoftmax._rows.gpu.share import Piece, Share
 from jaxsoftmax._rows.schedule import Schedule, schedule
@@ -43,7 +43,7 @@ def launch(machine: Machine, card: Card, call: RowCall, operands: Sequence[Array
 def _launch_adjacent(
     machine: Machine, card: Card, call: RowCall, work: Schedule, operands: list[Array]
 ) -> list[Array]:
-    layout = Layout.of(operands, call.axes)
+    layout = RowLayout.of(operands, call.axes)
     types = result_types(call, layout.shape)
     operand_views, result_views = [layout.view(x) for x in operands], [layout.view(x) for x in types]
     chosen = plan(card, layout, operands, types)
@@ -82,7 +82,7 @@ class _Thread:
         self.arithmetic = Arithmetic(share.machine, call.precise)
         self.per_row: dict[Node, Array] = {}
 
-    def process(self, results: Sequence[tuple[Ref, View]]) -> None:
+    def process(self, results: Sequence[tuple[Ref, ArrayView]]) -> None:
         self.share.start_reading()
         for node in ancestors(self.work.results):
             if node.operation == "operand" and not node.per_entry:
@@ -130,6 +130,6 @@ class _Thread:
             partial.add(values) for partial, values in zip(so_far, self._values(nodes, piece), strict=True)
         ]
 
-    def _write(self, results: Sequence[tuple[Ref, View]], piece: Piece) -> None:
+    def _write(self, results: Sequence[tuple[Ref, ArrayView]], piece: Piece) -> None:
         for (ref, view), values in zip(results, self._values(self.work.results, piece), strict=True):
             self.share.write(ref, view, piece, [convert(x, in_registers(view.dtype)) for x in values])

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxsoftmax._gpu.machine import Address, Ref
 from jaxsoftmax._gpu.team import Team, split
-from jaxsoftmax._rows.gpu.layout import Layout, View
+from jaxsoftmax._rows.gpu.layout import ArrayView, RowLayout
 
 T = TypeVar("T")
 
@@ -35,8 +35,8 @@ class Share:
     def __init__(
         self,
         team: Team,
-        layout: Layout,
-        operands: Sequence[tuple[Ref, View]],
+        layout: RowLayout,
+        operands: Sequence[tuple[Ref, ArrayView]],
         staged: Mapping[int, Ref],
     ):
         self.team, self.layout, self.operands, self.staged = team, layout, operands, staged
@@ -82,13 +82,13 @@ class Share:
         values = self.machine.load(self.staged[operand], self._slot(piece.step), piece.size)
         return [x != 0 for x in values] if self.operands[operand][1].dtype == jnp.bool_ else values
 
-    def write(self, ref: Ref, view: View, piece: Piece, values: Sequence[Array]) -> None:
+    def write(self, ref: Ref, view: ArrayView, piece: Piece, values: Sequence[Array]) -> None:
         for offset, count in self._runs(view, piece.size):
             self.machine.store(
                 ref, self.address(view, piece.column + offset), values[offset : offset + count]
             )
 
-    def address(self, view: View, column: Array | None = None) -> Address:
+    def address(self, view: ArrayView, column: Array | None = None) -> Address:
         terms = [*zip(self.coordinates, view.batch_strides, strict=True), (column, view.stride)]
         return [(index, stride) for index, stride in terms if index is not None and stride]
 
@@ -100,12 +100,12 @@ class Share:
         """A thread reads back only the slots that it filled, so they need no barrier."""
         return [((step * self.plan.threads + self.team.thread) * self.plan.packet + offset, 1)]
 
-    def _runs(self, view: View, size: int) -> list[tuple[int, int]]:
+    def _runs(self, view: ArrayView, size: int) -> list[tuple[int, int]]:
         """The offset and length of each access that a piece needs: one, if it is aligned in this array."""
         in_step = view.is_whole or not any(n % size for n in (self.layout.length, *view.batch_strides))
         return [(0, size)] if view.stride == 1 and in_step else [(i, 1) for i in range(size)]
 
-    def _load(self, ref: Ref, view: View, piece: Piece) -> list[Array]:
+    def _load(self, ref: Ref, view: ArrayView, piece: Piece) -> list[Array]:
         return [
             value
             for offset, count in self._runs(view, piece.size)

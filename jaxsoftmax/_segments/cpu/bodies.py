@@ -9,7 +9,7 @@ import numpy as np
 from jaxsoftmax._cpu import simd, vector_math
 from jaxsoftmax._cpu.launch import Launched
 from jaxsoftmax._cpu.simd import FLOAT32, FLOAT64, Value, loop, where
-from jaxsoftmax._segments.cpu.tables import SegmentSizes, Span, Step, Steps
+from jaxsoftmax._segments.cpu.tables import SegmentSizes, Step, Steps, Vector
 from jaxsoftmax._segments.reference import NEAR_ZERO
 
 
@@ -49,8 +49,8 @@ class _Sums(Steps):
             stop, weights = simd.lesser(start + chunk(self.width), last), self.weights_of(part, start)
             for entry, slot in self.members(start, stop):
                 entry.store(weights, slot.load(self.top))
-            for span in self.cover(start, stop):
-                span.update(weights, _weight, span.load(self.x))
+            for vector in self.cover(start, stop):
+                vector.update(weights, _weight, vector.load(self.x))
             for entry, slot in self.members(start, stop):
                 weight = entry.load(weights)
                 # Then no entry vanishes beside the maximum, and a sum of exactly 1 needs no second round.
@@ -63,14 +63,14 @@ class _Sums(Steps):
                 for tables in sums:
                     _add(slot, slot.load(self.table_of(part, tables, FLOAT64), FLOAT64), *sums)
 
-    def excesses(self, sums: Sequence[Value]) -> Iterator[tuple[Span, Value, Value]]:
+    def excesses(self, sums: Sequence[Value]) -> Iterator[tuple[Vector, Value, Value]]:
         """Each slot, with its maximum and its merged sum minus 1."""
         for slot in self.slots():
             total, *errors = (slot.load(tables, FLOAT64) for tables in sums)
             yield slot, slot.load(self.top), sum(errors, total - 1).convert(self.element)
 
 
-def _add(slot: Span, value: Value, sums: Value, errors: Value | None = None) -> None:
+def _add(slot: Vector, value: Value, sums: Value, errors: Value | None = None) -> None:
     total, lost = _two_sum(slot.load(sums, FLOAT64), value)
     slot.store(sums, total)
     if errors is not None:
@@ -88,7 +88,7 @@ def _weight(x: Value, top: Value) -> Value:
     return where(x.equals(top), 1, vector_math.exp_nonpositive(*_two_sum(x, -top)))
 
 
-class Logsumexp(_Sums):
+class LogsumexpSteps(_Sums):
     def steps(self) -> list[Step]:
         steps: list[Step] = [(self.find_maxima, self.merge_maxima), (self.add_weights, self.finish)]
         return steps if self.dtype == np.float64 else [*steps, (self.add_again, self.finish_again)]
@@ -113,7 +113,7 @@ class Logsumexp(_Sums):
                 self.report(slot, logsumexp=top + vector_math.log1p(excess), top=top, excess=excess)
 
 
-class Softmax(_Sums):
+class SoftmaxSteps(_Sums):
     def steps(self) -> list[Step]:
         *others, (add, merge) = self.summing_steps()
 
@@ -137,12 +137,12 @@ class Softmax(_Sums):
             entry.update(self.weights, operator.mul, slot.load(self.top))
 
 
-class Both(Softmax, Logsumexp):
+class BothSteps(SoftmaxSteps, LogsumexpSteps):
     def summing_steps(self) -> list[Step]:
-        return Logsumexp.steps(self)
+        return LogsumexpSteps.steps(self)
 
 
-class Jacobian(Steps):
+class JacobianSteps(Steps):
     """Rounded probabilities do not sum to 1. Dividing by their sum lets a confident entry keep its slope."""
 
     def __init__(self, call: Launched[SegmentSizes], width: int, dtype: np.dtype):

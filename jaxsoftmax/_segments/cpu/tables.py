@@ -11,9 +11,10 @@ import numpy as np
 from jax import Array
 from llvmlite import ir
 
+from jaxsoftmax._core.dims import Tree
 from jaxsoftmax._cpu import simd, storage
 from jaxsoftmax._cpu.compiler import processor
-from jaxsoftmax._cpu.launch import Launched
+from jaxsoftmax._cpu.launch import Body, Launched, Tasks, launch
 from jaxsoftmax._cpu.simd import INT32, INT64, Number, Value, loop, when
 from jaxsoftmax._cpu.vectors import cover
 
@@ -39,11 +40,7 @@ class SegmentSizes(NamedTuple):
         return jax.ShapeDtypeStruct((self.parts, (self.segments * width + _GAP) * dtype.itemsize), np.int8)
 
 
-STEP_NUMBER = {"step_number": jax.ShapeDtypeStruct((8,), np.int8)}
-"""Scratch that every `SegmentBody` needs."""
-
-
-class Span(NamedTuple):
+class Vector(NamedTuple):
     """Neighbouring positions, which make one vector of any array."""
 
     start: Value
@@ -82,7 +79,7 @@ class Steps(abc.ABC):
     @abc.abstractmethod
     def steps(self) -> list[Step]: ...
 
-    def report(self, slot: Span, **values: Value) -> None:
+    def report(self, slot: Vector, **values: Value) -> None:
         """Stores those of these per-segment results that the caller has asked for."""
         for name, value in values.items():
             if name in self.arrays:
@@ -107,15 +104,17 @@ class Steps(abc.ABC):
             for slot in self.slots():
                 slot.update(tables, combine, slot.load(self.table_of(part, tables, element), element))
 
-    def slots(self) -> Iterator[Span]:
+    def slots(self) -> Iterator[Vector]:
         return self.cover(0, self.sizes.segments)
 
-    def cover(self, start: simd.Integer, stop: Value) -> Iterator[Span]:
+    def cover(self, start: simd.Integer, stop: Value) -> Iterator[Vector]:
         """Vectors that cover these rows of an array."""
         for position, mask in cover(start * self.width, stop * self.width, self.lanes):
-            yield Span(position, self.lanes, self.element, mask)
+            yield Vector(position, self.lanes, self.element, mask)
 
-    def members(self, start: Value, stop: Value, clear: Value | None = None) -> Iterator[tuple[Span, Span]]:
+    def members(
+        self, start: Value, stop: Value, clear: Value | None = None
+    ) -> Iterator[tuple[Vector, Vector]]:
         """Each piece of these entries, with its segment's slot. Padding is skipped, and zeroed in `clear`."""
         for entry in loop(start, stop):
             segment = simd.load(simd.offset(self.ids, entry, INT32), INT32).convert(INT64)
@@ -123,13 +122,13 @@ class Steps(abc.ABC):
             with when(is_member):
                 for column, lanes in self._pieces():
                     own, slot = (
-                        Span(row * self.width + column, lanes, self.element) for row in (entry, segment)
+                        Vector(row * self.width + column, lanes, self.element) for row in (entry, segment)
                     )
                     yield own, slot
             if clear is not None:
                 with when(~is_member):
                     for column, lanes in self._pieces():
-                        Span(entry * self.width + column, lanes, self.element).fill(clear, 0)
+                        Vector(entry * self.width + column, lanes, self.element).fill(clear, 0)
 
     def _pieces(self) -> Iterator[tuple[simd.Integer, int]]:
         whole = self.width // self.lanes * self.lanes
@@ -140,7 +139,7 @@ class Steps(abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True)
-class SegmentBody:
+class SegmentBody(Body[SegmentSizes]):
     kind: type[Steps]
     width: int
     dtype: np.dtype
@@ -149,10 +148,15 @@ class SegmentBody:
     def name(self) -> str:
         return f"segment_{self.kind.__name__}"
 
+    def launch(self, sizes: SegmentSizes, inputs: Tree, outputs: Tree, scratch: Tree) -> dict[str, Array]:
+        scratch = scratch | {"step_number": jax.ShapeDtypeStruct((8,), np.int8)}
+        tasks = Tasks(sizes.parts, most_threads=sizes.parts)
+        return launch(self, tasks=tasks, sizes=sizes, inputs=inputs, outputs=outputs, scratch=scratch)
+
     def main(self, call: Launched[SegmentSizes]) -> None:
         for number, (_, finish) in enumerate(self.kind(call, self.width, self.dtype).steps()):
             simd.store(call.scratch["step_number"].start, simd.constant(number))
-            call.run_tasks(call.sizes.parts, most_threads=call.sizes.parts)
+            super().main(call)
             finish()
 
     def task(self, call: Launched[SegmentSizes], number: Value) -> None:

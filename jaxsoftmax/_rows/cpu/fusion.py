@@ -19,9 +19,8 @@ from jax.interpreters.mlir import ir
 
 from jaxsoftmax._core.dims import Tree
 from jaxsoftmax._core.drift import Drift
-from jaxsoftmax._core.producers import Source, Step, is_lowering_main, producer, sources
+from jaxsoftmax._core.producers import Source, Step, producer, sources
 from jaxsoftmax._rows.call import Row, RowCall, joint_shape
-from jaxsoftmax._rows.cpu.kernel import CpuRowKernel
 from jaxsoftmax._rows.distribution import Logits
 from jaxsoftmax._rows.reference import ArrayRow, pin
 
@@ -35,13 +34,13 @@ class _Recipe(NamedTuple):
 
 
 def fuse(
-    call: RowCall, operands: Sequence[Source], functions: ir.SymbolTable
-) -> tuple[RowCall, list[Source]] | None:
-    """A call with the same results and the arrays to give it, or None if no kernel will run it."""
-    given, shape = list(operands), joint_shape(operands)
-    call = dataclasses.replace(call, runs_once=is_lowering_main())
-    if 0 in shape or not CpuRowKernel(call).is_faster(*given) or CpuRowKernel(call).unsupported(*given):
-        return None
+    call: RowCall,
+    given: list[Source],
+    functions: ir.SymbolTable,
+    runs_well: Callable[[RowCall, list[Source]], bool],
+) -> tuple[RowCall, list[Source]]:
+    """A call with the same results, and the arrays to give it."""
+    shape = joint_shape(given)
 
     def read(x: Source, tolerated: Drift) -> Step | Source:
         # Steps that make a broadcast operand would be repeated for every row that shares it.
@@ -53,12 +52,7 @@ def fuse(
         arrays = list(dict.fromkeys(source for x in made for source in sources(x)))
         formula = _Fused(call, tuple(_recipe(x, arrays) for x in made))
         fused = dataclasses.replace(call, formula=formula, operand_tree=jax.tree.structure([0] * len(arrays)))
-        kernel = CpuRowKernel(fused)
-        if (
-            joint_shape(arrays) == shape
-            and not kernel.unsupported(*arrays)
-            and not kernel.is_fragmented(*arrays)
-        ):
+        if joint_shape(arrays) == shape and runs_well(fused, arrays):
             return _with_temporaries(fused, made, arrays), arrays
     return _with_temporaries(call, given, given), given
 
