@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxsoftmax._arguments import Arguments
 from jaxsoftmax._attention import dot_product_attention
+from jaxsoftmax._core.op import Implementation
 from jaxsoftmax._core.sharded_types import explicit_mesh
 from jaxsoftmax._rows import working_dtype
 from jaxsoftmax._softmax import softmax
@@ -41,12 +42,14 @@ def attention_fn(
     attn_weights_value_einsum: Callable[..., Array] | None = None,
     *,
     is_causal: bool = False,
+    implementation: Implementation = None,
 ) -> Array:
     """Pass this as the `attention_fn` of a `MultiHeadAttention`. The arguments are those of Flax's default.
 
     It is `jaxsoftmax.dot_product_attention` unless something needs all the weights at once: dropout,
     `sow_weights`, a `precision` above the default, or products of your own. Dropout drops the weights that
     Flax's would. With a mask, `is_causal` does not apply to a single query, which is a step of decoding.
+    `implementation` is as in `jaxsoftmax.softmax`.
 
     Examples:
         >>> layer = flax.linen.MultiHeadAttention(num_heads=2, attention_fn=attention_fn)
@@ -75,7 +78,8 @@ def attention_fn(
 
     own_products = any(einsums) or einsum_dot_general or not _is_default(precision)
     if not (drops or own_products) and module is None and value.shape == key.shape:
-        return _blockwise(is_causal, query, key, value, bias, mask).astype(weights_dtype)
+        attend = functools.partial(dot_product_attention, is_causal=is_causal, implementation=implementation)
+        return _over_batches(attend, query, key, value, bias, mask).astype(weights_dtype)
 
     einsum = functools.partial(
         jnp.einsum,
@@ -98,7 +102,8 @@ def attention_fn(
     scores = (qk_attn_weights_einsum or einsum)("...qhd,...khd->...hqk", query / math.sqrt(features), key)
     if bias is not None:
         scores += _CHECK.broadcasts_to("bias", bias, shape, "the weights' shape").astype(scores.dtype)
-    weights = softmax(scores.astype(working_dtype(scores.dtype)), where=mask).astype(weights_dtype)
+    scores = scores.astype(working_dtype(scores.dtype))
+    weights = softmax(scores, where=mask, implementation=implementation).astype(weights_dtype)
     if module is not None:
         module.sow(_intermediates(module), "attention_weights", weights)
     if drops:
@@ -127,15 +132,15 @@ def _for_each_head(x: Array, query: Array) -> Array:
     return jax.reshard(x, sharding.update(spec=jax.P(*batch, None, heads, features)))
 
 
-def _blockwise(is_causal: bool, query: Array, *others: Any) -> Array:
-    """`dot_product_attention`, mapped over all batch axes but the last."""
+def _over_batches(attend: Callable[..., Array], query: Array, *others: Any) -> Array:
+    """`attend`, mapped over all batch axes but the last."""
     if query.ndim <= 4:
-        return dot_product_attention(query, *others, is_causal=is_causal)
+        return attend(query, *others)
     others = tuple(
         x[0] if x is not None and x.ndim == query.ndim and len(x) == 1 < len(query) else x for x in others
     )
     axes = [0 if x is not None and x.ndim == query.ndim else None for x in (query, *others)]
-    return jax.vmap(functools.partial(_blockwise, is_causal), axes)(query, *others)
+    return jax.vmap(functools.partial(_over_batches, attend), axes)(query, *others)
 
 
 def _intermediates(module: Any) -> Any:

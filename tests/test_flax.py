@@ -234,3 +234,11 @@ def test_products_that_contradict_each_other(rng):
             attention_fn(*inputs(rng), **{name: jnp.einsum})
     with pytest.raises(ValueError, match=r"`precision` .* do not apply to einsums"):
         attention_fn(*inputs(rng), precision="highest", **einsums)
+
+
+@needs_cpu
+@pytest.mark.parametrize("options", [{}, {"precision": "highest"}], ids=["blockwise", "all weights"])
+def test_the_implementation_is_passed_on(options, implementation):
+    x = jnp.ones((2, 3, 40, 2, 8))
+    text = compiled_text(lambda x: attention_fn(x, x, x, implementation=implementation, **options), x)
+    assert uses_cpu_kernel(text) == (implementation == "kernel")

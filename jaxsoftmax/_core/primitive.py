@@ -103,6 +103,8 @@ def _jvp(operands: Sequence[Array], tangents: Sequence[Array], *, call: Call) ->
 
 
 def _transpose(cotangents: Sequence[Array], *operands: Array, call: Call) -> list[Array | None]:
+    if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
+        return [None] * len(operands)  # Zeros would come back as NaN from a row that has one.
     *constant_trees, linear_tree = call.tree.children()
     count = len(operands) - linear_tree.num_leaves
     types = [x.aval if ad.is_undefined_primal(x) else x for x in operands]

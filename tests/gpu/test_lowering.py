@@ -8,7 +8,8 @@ import pytest
 
 import jaxsoftmax as js
 from tests.gpu import checks
-from tests.operations import each_name, ours, scalar_loss
+from tests.operations import each_name, needs_devices, ours, scalar_loss
+from tests.sharding import mesh
 
 KERNEL = "custom_call @mosaic_gpu"
 
@@ -64,3 +65,25 @@ def test_what_no_kernel_takes(logits, reason, hopper):
     assert KERNEL not in lowered(js.softmax, logits)
     with pytest.raises(ValueError, match=reason):
         lowered(ours("softmax", "kernel"), logits)
+
+
+@checks.needs_mosaic
+@needs_devices
+@pytest.mark.parametrize("mode", ["explicit", "shard_map"])
+@pytest.mark.parametrize("spec", [jax.P("d", None), jax.P(None, "d")], ids=["rows", "classes"])
+def test_each_card_runs_the_kernel_on_its_shard(mode, spec, hopper):
+    function = ours("softmax", "kernel", axis_name=spec[1] if mode == "shard_map" else None)
+    with jax.set_mesh(mesh("explicit")):
+        mapped = jax.shard_map(function, out_specs=spec) if mode == "shard_map" else function
+        traced = jax.jit(jax.grad(scalar_loss(mapped))).trace(jax.device_put(jnp.ones((64, 4096)), spec))
+        assert KERNEL in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@checks.needs_mosaic
+def test_random_numbers_get_a_kernel_only_on_request(hopper):
+    def draw(implementation):
+        return lowered(
+            lambda x: js.sample(jax.random.key(0), x, implementation=implementation), ((64, 4096), "float32")
+        )
+
+    assert draw("kernel").count(KERNEL) == draw(None).count(KERNEL) + 1
