@@ -25,7 +25,9 @@ def with_automatic_sharding(function: Callable[..., T], result_specs: object, *a
     if (mesh := explicit_mesh(arrays)) is None:
         return function(*arrays)
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), result_specs)
-    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)(*arrays)
+    automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
+    # An enclosing `shard_map` cannot keep values of another mesh for the backward pass.
+    return (jax.checkpoint(automatic) if mesh.manual_axes else automatic)(*arrays)
 
 
 def spec_of(x: Array) -> tuple[Hashable, ...]:

@@ -232,6 +232,15 @@ def a_batch_for_each_device(operation, variant):
         assert uses_cpu_kernel(compiled.as_text()) == (jax.default_backend() == "cpu")
 
 
+@mode(needs_devices)
+def explicit_axes_inside_shard_map(operation):
+    batches, spec = [make_inputs(seed) for seed in range(2)], P("a")
+    reference = stack([expected(operation, own) for own in batches])
+    mapped = jax.shard_map(jax.vmap(operation), in_specs=spec, out_specs=spec, axis_names={"a"})
+    with jax.set_mesh(mesh("explicit", (2, 2), ("a", "b"))):
+        assert_same(_step(mapped)(*jax.device_put(stack(batches), P("a", "b"))), reference)
+
+
 @mode(needs_devices, variants=KINDS)
 def an_abstract_mesh(operation, variant):
     reference, grid = expected(operation), mesh(variant)
