@@ -28,7 +28,7 @@ from tests.reference import assert_accurate, ulps, wide
 pytestmark = needs_cpu
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux system calls")
 
-# Every layout, threaded and segmented. Prints a digest of all the results' bits.
+# Every layout, threaded and chunked. Prints a digest of all the results' bits.
 WORKLOAD = """
 import hashlib, jax, numpy as np, jaxsoftmax as js
 from tests.reference import assert_accurate
@@ -103,6 +103,23 @@ def test_a_cpu_without_avx512(name):
             assert_accurate("log_softmax", js.log_softmax(x, implementation="kernel"), x)
     """
     run_python(WORKLOAD, narrow, NUMBA_CPU_NAME=name)
+
+
+@pytest.mark.slow
+def test_the_plans_for_avx512_on_any_cpu():
+    """LLVM splits vectors that are too wide. Only these plans put blocks wider than a vector in one tile."""
+    wide = "from jaxsoftmax._cpu import compiler; compiler.processor = lambda: compiler.Processor(64, False)"
+    small_blocks = """
+    names = set()
+    for length, width in [(4, width) for width in range(2, 128, 3)] + [(14, 17), (14, 36)]:
+        x = rng.standard_normal((37, length, width), np.float32)
+        for name in ("softmax", "logsumexp"):
+            compiled = jax.jit(lambda x: getattr(js, name)(x, 1)).lower(x).compile()
+            assert_accurate(name, compiled(x), x, 1)
+            names |= {word for word in compiled.as_text().split('"') if word.startswith("jaxsoftmax_softmax")}
+    assert 0 < len(names) <= 6, names
+    """
+    run_python(wide, WORKLOAD, small_blocks)
 
 
 @pytest.mark.parametrize("vector_bytes", [32, 64])

@@ -1,4 +1,4 @@
-"""CPU kernels take over the element-wise work before them, and the memory of spent operands."""
+"""CPU kernels take over the element-wise work before them, and the memory of donated operands."""
 
 import sys
 

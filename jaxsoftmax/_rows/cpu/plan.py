@@ -58,7 +58,7 @@ class Access(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
-    """All that a kernel's code depends on. TileSizes are left to run time, so new shapes reuse it."""
+    """All that a kernel's code depends on. Sizes are left to run time, so new shapes reuse it."""
 
     name: str
     schedule: Schedule
