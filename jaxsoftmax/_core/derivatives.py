@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,8 @@ from jaxsoftmax._core import jax_internals
 from jaxsoftmax._core.dims import Tree
 from jaxsoftmax._core.settings import Settings
 
+T = TypeVar("T")
+
 Jvp = Callable[..., tuple[Tree, Tree]]
 """`jvp(static, result, operands, tangents)` returns the result and its tangent.
 
@@ -32,7 +34,7 @@ FlatJvp = Callable[[list[Array], list[Array], list[Array | None]], tuple[Tree, T
 
 
 def attach_jvp(jvp: Jvp, static: Hashable, result: Tree, operands: Tree) -> Tree:
-    """`result`, which `jvp` differentiates in `operands`. Tree derivative that it had is ignored.
+    """`result`, which `jvp` differentiates in `operands`. Any derivative that it had is ignored.
 
     It must have been computed from `operands`, so that `vmap` gives it the batch axes of its tangent.
     """
@@ -149,7 +151,7 @@ class _MappedRule:
         )(results, operands, tangents)
 
 
-def _results(*arrays: Tree, rule: FlatJvp, count: int) -> list[Tree]:
+def _results(*arrays: T, rule: FlatJvp, count: int) -> list[T]:
     return list(arrays[:count])
 
 

@@ -170,7 +170,7 @@ def _total_jvp(
     if moving.layer.hidden and batch.labels.counted is not None:
         layer = layer._replace(hidden=jnp.where(batch.labels.counted[..., None], layer.hidden, 0))
     total = jnp.sum(losses * batch.cotangent)
-    pairs: Tree = zip((*gradients[0], *gradients[1]), (*layer, *tangent.options), strict=True)
+    pairs: Any = zip((*gradients[0], *gradients[1]), (*layer, *tangent.options), strict=True)
     return total, sum(
         (jnp.sum(g * t.astype(g.dtype)) for g, t in pairs if g is not None), jnp.zeros_like(total)
     )

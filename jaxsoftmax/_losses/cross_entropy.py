@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsoftmax._arguments import ArrayInput, Axis, AxisName, RowOptions, fits, without_axes
-from jaxsoftmax._core.dims import Tree
 from jaxsoftmax._core.entry import inlined_jit
 from jaxsoftmax._core.op import Implementation
 from jaxsoftmax._losses.arguments import LossArguments
@@ -126,7 +125,7 @@ def _soft_targets(labels: Array, shape: tuple[int, ...], rank: int, ignore_index
 
 
 def _indices(
-    labels: Array, shape: tuple[int, ...], rows: Rows, axis: Tree, ignore_index: Array | None
+    labels: Array, shape: tuple[int, ...], rows: Rows, axis: Axis, ignore_index: Array | None
 ) -> Indices:
     classes = math.prod(shape[a] for a in rows.axes)
     indices = _CHECK.indices(labels, without_axes(shape, rows.axes), classes, rows.axis_name, ignore_index)
@@ -136,6 +135,6 @@ def _indices(
     # Neither the order in which the axes are listed nor how they are sharded shows in `Row.index`.
     row_shape = [size if a in rows.axes else 1 for a, size in enumerate(shape)]
     numbering = lax.axis_index(rows.axis_name) if rows.axis_name else jnp.int32(0)
-    for a in rows.axes if axis is None else axis:
+    for a in axis if isinstance(axis, tuple) else rows.axes:
         numbering = numbering * shape[a] + lax.broadcasted_iota(jnp.int32, row_shape, a % len(shape))
     return indices._replace(numbering=numbering)

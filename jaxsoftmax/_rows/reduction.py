@@ -37,9 +37,7 @@ class Reduction:
         scalars = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((), dtype if _is_float(x) else x.dtype), operands
         )
-        tree: Tree = jax.tree.structure(
-            jax.eval_shape(functools.partial(self.formula, _OneEntry()), *scalars)
-        )
+        tree: Any = jax.tree.structure(jax.eval_shape(functools.partial(self.formula, _OneEntry()), *scalars))
         return tree.unflatten(rows.unfused.reduce(self.formula, *operands, dtypes=[dtype] * tree.num_leaves))
 
     def pull_back(self, rows: Rows, operands: Tree, cotangent: Array, dtype: DTypeLike) -> Array:

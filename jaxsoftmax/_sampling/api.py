@@ -100,7 +100,7 @@ def _arrays(
 ) -> tuple[Any, ...]:
     """What `jax.jit` is given. A filter that is known to keep everything becomes None, and costs nothing."""
 
-    def fraction(argument: str, value: Any, neutral: float) -> Tree:
+    def fraction(argument: str, value: Any, neutral: float) -> Any:
         if not isinstance(value, numbers.Real):
             return check.optional_array(argument, value)
         if not 0 <= float(value) <= 1:
@@ -120,7 +120,7 @@ def _arrays(
     )
 
 
-def _shape(check: Arguments, shape: Any) -> tuple[Tree, ...] | None:
+def _shape(check: Arguments, shape: Any) -> tuple[Any, ...] | None:
     if shape is None:
         return None
     sizes = shape if isinstance(shape, Sequence) or np.ndim(shape) else [shape]

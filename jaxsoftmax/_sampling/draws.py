@@ -51,8 +51,8 @@ class _Window(NamedTuple):
     def at(cls, first: Array, length: int) -> "_Window":
         return cls(first, jnp.minimum(first, max_dim(length - BLOCK, 0)))
 
-    def of(self, level: Tree) -> Tree:
-        if self.start is None or level is None:
+    def of(self, level: Array) -> Array:
+        if self.start is None:
             return level
         size = min_dim(level.shape[-1], BLOCK)
         cut_out = functools.partial(lax.dynamic_slice, slice_sizes=(size,), allow_negative_indices=False)
@@ -94,7 +94,7 @@ def _draw_down_tree(implementation: Implementation, logits: Logits, cut: Cut, no
 def _draw_class(
     implementation: Implementation, logits: Logits, cut: Cut, noise: Noise, window: _Window = _WHOLE_LEVEL
 ) -> Array:
-    seen = Logits(window.of(logits.x), window.of(logits.keep), logits.temperature)
+    seen = Logits(window.of(logits.x), jax.tree.map(window.of, logits.keep), logits.temperature)
     return _reduce(implementation, _class_race, seen, cut, window, noise, dtype=jnp.int32)
 
 
