@@ -285,15 +285,16 @@ def _logsumexp(state: OnlineState) -> Array:
 def _share(row: Row, logits: Logits, top: Array, scale: Array, peak: Array, own_shift: Array) -> Array:
     x = logits.x if logits.keep is None else jnp.where(logits.keep, logits.x, -jnp.inf)
     # JAX differentiates this formula itself, where `checkify` would see the NaN of `-inf - -inf`.
-    shifted, lost = exact_sum(jnp.where(x == -jnp.inf, top, x), -top)
-    shifted = jnp.where(x == -jnp.inf, -jnp.inf, shifted)
+    absent = x == -jnp.inf
+    shifted, lost = exact_sum(jnp.where(absent, top, x), -top)
+    shifted = jnp.where(absent, -jnp.inf, shifted)
     # An entry this far above the maximum is from a chunk that the state has not seen.
     exponent = jnp.where(shifted > _LARGEST_EXPONENT, jnp.nan, shifted)
     is_peak = shifted == 0
     weight = row.exp(exponent - jnp.where(is_peak, own_shift, 0), lost)
     share = weight * jnp.where(is_peak, scale, scale / peak)
     # Masking the cotangent of a -inf entry too keeps `0 * inf` out of the gradient.
-    spared = (x == -jnp.inf) & ~jnp.isnan(scale)
+    spared = absent & ~jnp.isnan(scale)
     return jnp.where(spared if logits.keep is None else spared | ~logits.keep, 0, share)
 
 

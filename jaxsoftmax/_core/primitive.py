@@ -47,7 +47,7 @@ def _needs_plain_jax(op: Op, operands: Sequence[Array]) -> str | None:
 
 def _run_reference(*operands: Array, call: Call) -> list[Array]:
     # References make and discard NaN, which `jax_debug_nans` must not see even under `disable_jit`.
-    with jax.disable_jit(False), call.settings.restored():
+    with jax.disable_jit(False):
         return _compiled_reference(call, *operands)
 
 

@@ -116,7 +116,7 @@ def compile_handler(source: str) -> int:
 
 @functools.cache
 def _engine() -> llvm.ExecutionEngine:
-    """It holds every kernel's machine code, and no more. An engine for each would keep 2 MB alive."""
+    """It holds every kernel's machine code, and no more. An engine for each would keep its IR too."""
     return llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), _machine())
 
 
@@ -129,9 +129,8 @@ def _machine_code(source: str, suffix: str) -> bytes:
             if not function.is_declaration:
                 function.name += suffix
         options = llvm.create_pipeline_tuning_options(speed_level=1)
-        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = (
-            False  # Done by hand.
-        )
+        # Kernels do these by hand.
+        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
         builder = llvm.create_pass_builder(machine, options)
         builder.getModulePassManager().run(module, builder)
         return machine.emit_object(module)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
@@ -13,7 +13,7 @@ from jax.tree_util import PyTreeDef
 from llvmlite import ir
 
 from jaxsoftmax._core import compile_time_split
-from jaxsoftmax._core.dims import ArrayType, Tree
+from jaxsoftmax._core.dims import ArrayType, Tree, numbered
 from jaxsoftmax._core.op import Kernel, SomeOp
 from jaxsoftmax._cpu import compiler, loader, pages, simd, threads, xla_ffi
 from jaxsoftmax._cpu.simd import Integer, Number, Value
@@ -174,6 +174,11 @@ def _registered(body: Body, signature: _Signature) -> str:
 @functools.cache
 def _embedded(body: Body, signature: _Signature) -> str:
     return loader.embed(_source(body, signature))
+
+
+def numbered_dims(prefix: str, sizes: Sequence[Number]) -> dict[str, Number]:
+    """A run of dimensions that have no names of their own, such as a batch."""
+    return dict(zip(numbered(prefix, len(sizes)).split(), sizes, strict=True))
 
 
 def coordinates(number: Value, extents: Mapping[str, Value]) -> dict[str, Value]:

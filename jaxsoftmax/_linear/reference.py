@@ -59,9 +59,9 @@ def losses_and_gradients(
         cpu=functools.partial(_sweep_on_cpu, blocking, implementation),
         default=functools.partial(_sweep, blocking, implementation, tokens, features),
     )
-    return jnp.where(
-        lax.axis_index(blocking.axis_name) == 0, losses, 0
-    ) if blocking.axis_name else losses, gradients
+    if blocking.axis_name:
+        losses = jnp.where(lax.axis_index(blocking.axis_name) == 0, losses, 0)
+    return losses, gradients
 
 
 def _sweep_on_cpu(blocking: Blocking, implementation: Implementation, batch: Batch) -> tuple[Array, Layer]:

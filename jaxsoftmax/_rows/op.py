@@ -46,7 +46,7 @@ class RowOp(Op):
         call, shape = self.call, joint_shape(types)
         names, own = numbered("d", len(shape)), call.result_shape(shape)
         results = [ResultType(names, own, dtype, is_merged=call.reduces) for dtype in call.result_dtypes]
-        return Dims([names] * len(types), results, collective=[f"d{axis}" for axis in call.axes])
+        return Dims([names] * len(types), results, collective=[names.split()[axis] for axis in call.axes])
 
     def reference(self, platform: Platform, *operands: Array) -> list[Array]:
         evaluate = reference_gpu.evaluate if platform == "cuda" else reference.evaluate

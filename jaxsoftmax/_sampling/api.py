@@ -150,9 +150,8 @@ def _sample(options: RowOptions, shape: tuple[int, ...] | None, key: Array, *arr
         logits, cut, greedy = truncate(options.implementation, logits, filters)
         first, second = seed.reshape(2, *(1,) * logits.x.ndim)
         draws = lax.iota(jnp.int32, math.prod(shape)).reshape(*shape, 1)
-        return draw(options.implementation, logits, cut, Noise((first, second), draws, greedy))[
-            ..., 0
-        ].astype(int)
+        noise = Noise((first, second), draws, greedy)
+        return draw(options.implementation, logits, cut, noise)[..., 0].astype(int)
 
     spec = jax.P(*(None,) * (len(shape) - len(batch)), *without_axes(_joint_spec(logits, filters), axes))
     return with_automatic_sharding(draw_all, spec, seed, logits, filters)

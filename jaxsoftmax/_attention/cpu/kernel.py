@@ -12,7 +12,7 @@ from jaxsoftmax._attention.cpu.task import AttentionSizes, HeadShape, Task
 from jaxsoftmax._attention.op import AttentionOp
 from jaxsoftmax._attention.operands import Operands, Result, axes_of, batch_of, by_name
 from jaxsoftmax._core.dims import ArrayType, Tree
-from jaxsoftmax._cpu.launch import Body, CpuKernel, Launched, Strided, Tasks, launch
+from jaxsoftmax._cpu.launch import Body, CpuKernel, Launched, Strided, Tasks, launch, numbered_dims
 from jaxsoftmax._cpu.simd import Value, ceil_divide
 
 _MOST_FEATURES = 512  # This many take about 3 MB of workspace in each thread.
@@ -45,9 +45,8 @@ class AttentionKernel(CpuKernel[AttentionOp]):
         elif results.bias is not None and results.bias.shape[-2] == 1:
             parts = 1  # All rows add to the same entries.
 
-        work = (
-            max(rows, 8) * max(lengths["s"], 16) * max(lengths["h"], 16)
-        )  # For one head; vectors are whole.
+        # For one head. Vectors are whole.
+        work = max(rows, 8) * max(lengths["s"], 16) * max(lengths["h"], 16)
         sizes = AttentionSizes(
             batch=batch,
             key_heads=lengths["k"],
@@ -72,8 +71,7 @@ class AttentionKernel(CpuKernel[AttentionOp]):
 
 
 def _dims(name: str, shape: tuple[int, ...]) -> dict[str, int]:
-    batch = [f"b{axis}" for axis in range(len(shape) - 4)]
-    return dict(zip([*batch, *axes_of(name)], shape, strict=True))
+    return numbered_dims("b", shape[:-4]) | dict(zip(axes_of(name), shape[-4:], strict=True))
 
 
 def _input(name: str, x: Array) -> Strided:

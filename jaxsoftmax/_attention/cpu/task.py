@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxsoftmax._cpu import simd, storage
 from jaxsoftmax._cpu.compiler import processor
-from jaxsoftmax._cpu.launch import Buffer, Launched, coordinates
+from jaxsoftmax._cpu.launch import Buffer, Launched, coordinates, numbered_dims
 from jaxsoftmax._cpu.matrices import Block
 from jaxsoftmax._cpu.simd import Integer, Number, Value, loop, where
 from jaxsoftmax._cpu.vectors import Line, cover, positions
@@ -72,7 +72,7 @@ class Task:
     def __init__(self, head: HeadShape, call: Launched[AttentionSizes], number: Value):
         self.head, self.lanes, sizes = head, processor().lanes(head.dtype), call.sizes
         number = call.tasks.total - 1 - number  # Causal attention's last rows take longest, so they go first.
-        batch = {f"b{axis}": size for axis, size in enumerate(sizes.batch)}
+        batch = numbered_dims("b", sizes.batch)
         place = coordinates(number, batch | {"k": sizes.key_heads, "part": sizes.parts})
         first_row = place["part"] * sizes.part_rows
         self.rows = Span(first_row, simd.lesser(first_row + sizes.part_rows, sizes.rows))

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxsoftmax._cpu import simd, workspace
 from jaxsoftmax._cpu.compiler import CACHE_LINE
-from jaxsoftmax._cpu.launch import Launched, coordinates
+from jaxsoftmax._cpu.launch import Launched, coordinates, numbered_dims
 from jaxsoftmax._cpu.simd import Integer, Value
 from jaxsoftmax._cpu.vectors import Line, first_lanes, positions
 from jaxsoftmax._rows.cpu.layouts import MAX_TILE_BYTES, Layout
@@ -133,7 +133,7 @@ class Tile:
 
 def locate(variant: Variant, call: Launched[TileSizes], tile: Value) -> Tile:
     sizes, lanes = call.sizes, variant.lanes
-    outer = {f"outer{number}": extent for number, extent in enumerate(sizes.outer)}
+    outer = numbered_dims("outer", sizes.outer)
     place = coordinates(tile, outer | {"row": simd.ceil_divide(sizes.rows, sizes.tile_rows)})
     place["row"] *= sizes.tile_rows
     rows, blocks = simd.lesser(sizes.rows - place["row"], sizes.tile_rows), None

@@ -7,7 +7,16 @@ from typing import NamedTuple
 import jax
 
 from jaxsoftmax._core.dims import ArrayType, Tree
-from jaxsoftmax._cpu.launch import Body, CpuKernel, Launched, Strided, Tasks, coordinates, launch
+from jaxsoftmax._cpu.launch import (
+    Body,
+    CpuKernel,
+    Launched,
+    Strided,
+    Tasks,
+    coordinates,
+    launch,
+    numbered_dims,
+)
 from jaxsoftmax._cpu.simd import Number, Value
 from jaxsoftmax._rows.call import joint_shape
 from jaxsoftmax._sampling.cpu.bodies import ON_ONE_ROW
@@ -32,11 +41,7 @@ class WholeRowKernel(CpuKernel[WholeRowOp]):
 
 
 def _strided(x: ArrayType) -> Strided:
-    return Strided(x, _named(x.shape[:-1]) | {"class": x.shape[-1]})
-
-
-def _named(batch: tuple[Number, ...]) -> dict[str, Number]:
-    return {f"b{axis}": size for axis, size in enumerate(batch)}
+    return Strided(x, numbered_dims("b", x.shape[:-1]) | {"class": x.shape[-1]})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +49,6 @@ class _EachRow(Body[_BatchSizes]):
     name: str = ""
 
     def task(self, call: Launched[_BatchSizes], number: Value) -> None:
-        row = coordinates(number, _named(call.sizes.batch))
+        row = coordinates(number, numbered_dims("b", call.sizes.batch))
         inputs, outputs = jax.tree.map(lambda buffer: buffer.at(row), (call.inputs, call.outputs))
         ON_ONE_ROW[self.name](call.sizes.length, *inputs, outputs)

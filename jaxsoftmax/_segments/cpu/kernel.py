@@ -32,13 +32,8 @@ class NormaliseKernel(CpuKernel[Normalise]):
             outputs["weights"] = x
         else:
             scratch["weights"] = jax.ShapeDtypeStruct((sizes.parts * bodies.chunk(width), width), x.dtype)
-        steps = (
-            bodies.SoftmaxSteps
-            if not summary
-            else bodies.BothSteps
-            if wanted.probabilities
-            else bodies.LogsumexpSteps
-        )
+        with_summary = bodies.BothSteps if wanted.probabilities else bodies.LogsumexpSteps
+        steps = with_summary if summary else bodies.SoftmaxSteps
         found = SegmentBody(steps, width, x.dtype).launch(sizes, {"ids": ids, "x": x}, outputs, scratch)
         if segments.axis_name:
             return wanted.among(
