@@ -31,6 +31,12 @@ def dtype(request):
 
 
 @pytest.fixture
+def exact_products():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+@pytest.fixture
 def rng():
     return np.random.default_rng(0)
 

@@ -17,11 +17,7 @@ from tests.attention import assert_close, attended, expected, inputs, results
 from tests.operations import compiled_text, needs_cpu, uses_cpu_kernel
 from tests.processes import run_pytest
 
-
-@pytest.fixture(autouse=True)
-def _full_precision():
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("exact_products")
 
 
 @pytest.fixture(params=["default", "blockwise", "dense"])

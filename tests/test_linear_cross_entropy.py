@@ -10,14 +10,9 @@ from benchmarks.timing import scratch_bytes
 from tests.losses import EVERY_OPTION, assert_same, plain_cross_entropy, summed
 from tests.operations import needs_cpu
 
+pytestmark = pytest.mark.usefixtures("exact_products")
 FEATURES, CLASSES = 19, 150
 each_reduction = pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-
-
-@pytest.fixture(autouse=True)
-def _exact_products():
-    with jax.default_matmul_precision("highest"):
-        yield
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import inspect
 
-import jax
 import pytest
 
 import jaxsoftmax as js
@@ -10,11 +9,7 @@ from tests.modes import operations
 from tests.modes.modes import MODES
 from tests.modes.operations import OPERATIONS
 
-
-@pytest.fixture(autouse=True)
-def _exact_products():
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("exact_products")
 
 
 @pytest.mark.structural

@@ -11,9 +11,8 @@ import jaxsoftmax as js
 from tests.attention import assert_close, expected, inputs, results
 from tests.operations import needs_devices, uses_cpu_kernel
 from tests.sharding import largest_message, mesh
-from tests.test_attention import _full_precision  # noqa: F401 (a fixture)
 
-pytestmark = pytest.mark.structural
+pytestmark = [pytest.mark.structural, pytest.mark.usefixtures("exact_products")]
 causal = functools.partial(results, is_causal=True)
 
 

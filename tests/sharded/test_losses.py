@@ -15,7 +15,7 @@ from tests.modes.operations import with_gradient
 from tests.operations import needs_devices, uses_cpu_kernel
 from tests.sharding import largest_message, mesh
 
-pytestmark = pytest.mark.structural
+pytestmark = [pytest.mark.structural, pytest.mark.usefixtures("exact_products")]
 ROWS, CLASSES = 8, 256
 
 
@@ -33,12 +33,6 @@ ROW_LOSSES = {
 }
 each_row_loss = pytest.mark.parametrize("function", ROW_LOSSES.values(), ids=ROW_LOSSES)
 each_mode = pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
-
-
-@pytest.fixture(autouse=True)
-def _exact_products():
-    with jax.default_matmul_precision("highest"):
-        yield
 
 
 @pytest.fixture
